@@ -1,0 +1,1 @@
+"""Asynchronous streams and events for Python, on CUDA and on the CPU."""

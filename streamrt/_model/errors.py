@@ -1,0 +1,37 @@
+"""The exceptions of streamrt. Bad arguments raise plain ValueError or TypeError instead."""
+
+
+class StreamrtError(Exception):
+    """The base of every exception below."""
+
+
+class RaceError(StreamrtError):
+    """A command on a strict stream touches memory that nothing orders against another stream."""
+
+
+class StreamError(StreamrtError):
+    """A command failed or was abandoned. `__cause__` is the original exception."""
+
+
+class DeviceLostError(StreamrtError):
+    """The device suffered a fault that only a restart of the process clears."""
+
+
+class LoopLimitError(StreamrtError):
+    """A loop reached `max_rounds` with its condition still true."""
+
+
+class CompileError(StreamrtError):
+    """A kernel did not compile. The message carries the compiler's log."""
+
+
+class OutOfMemoryError(StreamrtError):
+    """An allocation does not fit, even after cached memory was released."""
+
+
+class OverloadError(StreamrtError):
+    """More work or more waiters arrived than a stated limit allows."""
+
+
+class FormatError(StreamrtError):
+    """A file or message is damaged, unsupported or past a stated limit."""

@@ -1,0 +1,1 @@
+"""Logging and helper threads, for the runtime and the back ends alike."""

@@ -1,0 +1,54 @@
+"""Bounded pools of helper threads."""
+
+import os
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from streamrt._support import log
+
+
+class Workers:
+    """Threads that start on demand, up to a limit, and run functions in the order given.
+
+    ThreadPoolExecutor would not do: the interpreter joins its threads at exit, so one stuck
+    function would hang the program, and a finaliser cannot safely submit to it.
+    """
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name = name
+        self._limit = limit
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._work: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._lock = threading.RLock()
+        self._threads = 0
+        self._unfinished = 0
+
+    def submit(self, function: Callable[[], object]) -> None:
+        """Run `function` soon. It is safe to call this from a finaliser."""
+        with self._lock:
+            self._unfinished += 1
+            grow = self._threads < min(self._unfinished, self._limit)
+            self._threads += grow
+        self._work.put(function)
+        if grow:
+            threading.Thread(target=self._serve, name=f"streamrt-{self._name}", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._work.get()()
+            except Exception as error:
+                log.warning("a helper thread raised", pool=self._name, exc_info=error)
+            with self._lock:
+                self._unfinished -= 1
+
+
+compilers = Workers("compile", 4)
+"""Compiles, module loads and graph builds, which may wait for a busy device."""
+
+chores = Workers("chore", 4)
+"""Host copies, pinned allocations and frees."""

@@ -1,0 +1,173 @@
+"""What a back end implements. Checks, ordering, lifetimes and failure are all above this line.
+
+Methods return at once unless they say that they block. They may be called from any thread, and
+must leave that thread's driver state, such as its current CUDA context, as they found it.
+
+A callback may run on any Python thread, even before the method that took it returns. It may
+call back into the back end, so the back end holds none of its own locks while it runs one.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TypeAlias
+
+from streamrt._model.errors import StreamrtError
+from streamrt._model.program import Outcome, Program
+from streamrt._model.specs import Spec
+
+Callback: TypeAlias = Callable[[], object]
+
+
+class UnavailableError(StreamrtError):
+    """A back end cannot run here. `present` tells unusable hardware from none at all."""
+
+    def __init__(self, reason: str, *, present: bool) -> None:
+        super().__init__(reason)
+        self.present = present
+
+
+class ProgramRefusedError(StreamrtError):
+    """The device cannot run a program by itself, and has run no part of it."""
+
+
+class Timestamp(Protocol):
+    """The device's clock at one point of a queue. Dropping it frees what it holds."""
+
+    @property
+    def ticket(self) -> int:
+        """The ticket that completes when the time has been taken."""
+
+    def since(self, earlier: "Timestamp") -> float:
+        """Return the seconds after a timestamp of the same device. Both have completed."""
+
+
+class Run(Protocol):
+    """A program on its way through a queue."""
+
+    def stop(self) -> None:
+        """Set the stop flag with a plain store. Harmless when repeated or late."""
+
+
+class Queue(Protocol):
+    """An in-order queue of work on one device.
+
+    Work is named by *tickets*: positive integers that never decrease. The methods that submit
+    return a ticket, or 0 if submitting now would block, in which case nothing was submitted and
+    `when_ready` tells when to try again. The runtime submits from one thread at a time.
+
+    Any ticket can be waited for, so a ticket is this protocol's event. A back end whose events
+    cost something may record them late, if a wait never takes in a later block, program, user
+    kernel or other long work; it destroys them once they complete.
+    """
+
+    def launch(self, kernel: object, words: Sequence[int], /) -> int:
+        """Submit a kernel that this device loaded."""
+
+    def copy(self, target: int, source: int, nbytes: int, origin: "Processor | None", /) -> int:
+        """Submit a copy of contiguous bytes, at least one.
+
+        With no `origin`, each side is this device's memory or comes from `allocate_host`.
+        Otherwise the source is on `origin`, which `connect` accepted, and the target is here.
+        """
+
+    def record(self) -> int:
+        """Return a ticket for all work so far, such that waiting for it takes in nothing later."""
+
+    def timestamp(self) -> Timestamp | None:
+        """Submit a reading of the clock. None stands for a ticket of 0."""
+
+    def block(self, other: "Queue", ticket: int, /) -> int:
+        """Make later work wait for a ticket of any queue of this back end, holding no thread."""
+
+    def run(self, program: Program, done: Callable[[Outcome | Exception], object], /) -> Run:
+        """Run a program after the work so far, and call `done` once when nothing of it is running.
+
+        Nothing else is submitted to this queue until then.
+        """
+
+    def completed(self) -> int:
+        """Return a ticket up to which all work is known to be done. Makes no driver call."""
+
+    def poll(self, ticket: int, /) -> bool:
+        """Ask the device whether a ticket is done. If so, `completed` agrees from now on."""
+
+    def notify(self, ticket: int, callback: Callback, /) -> None:
+        """Call back once, when `completed` has reached the ticket."""
+
+    def when_ready(self, callback: Callback, /) -> None:
+        """Call back once, when submitting is worth another try."""
+
+    def destroy(self) -> None:
+        """Release the queue, whose work is all done. `completed` and `poll` still answer."""
+
+
+class Processor(Protocol):
+    """One opened device."""
+
+    @property
+    def name(self) -> str:
+        """The model, for people to read."""
+
+    @property
+    def capacity(self) -> int:
+        """Bytes of memory in all."""
+
+    @property
+    def host_addressable(self) -> bool:
+        """Whether the device's addresses are ordinary memory of this process."""
+
+    def create_queue(self, priority: int) -> Queue:
+        """Make a queue. As in CUDA, a lower number is a higher priority, and any is accepted."""
+
+    def allocate(self, nbytes: int) -> int:
+        """Return 256-byte aligned memory that any queue may use at once, or raise OutOfMemoryError.
+
+        The runtime caches what it frees, so this is how the pool grows, and it may block briefly.
+        """
+
+    def free(self, address: int, nbytes: int) -> None:
+        """Take back memory that no work uses any more. May block."""
+
+    def reserve(self, nbytes: int) -> None:
+        """Get ready to allocate this much without blocking, or raise OutOfMemoryError. May block."""
+
+    def allocate_host(self, nbytes: int) -> int:
+        """Return host memory that every device of the back end copies without staging. May block."""
+
+    def free_host(self, address: int, nbytes: int) -> None:
+        """Take back memory from `allocate_host`. May block."""
+
+    def find(self, spec: Spec) -> object | None:
+        """Return the kernel for a spec, or None if getting it would block."""
+
+    def load(self, spec: Spec) -> object:
+        """Return the kernel for a spec, compiling it if need be. Blocks.
+
+        A kernel may be dropped while launches of it are pending, and used by many queues at once.
+        """
+
+    def connect(self, origin: "Processor") -> bool:
+        """Try to enable direct copies from another device of this back end, and prove them. Blocks."""
+
+
+class Backend(Protocol):
+    """All the devices of one type. Its factory raises UnavailableError if there can be none."""
+
+    def count(self) -> int:
+        """Return the number of devices."""
+
+    def describe(self) -> Mapping[str, str]:
+        """Return versions and settings for `streamrt info`, without opening a device."""
+
+    def describe_device(self, index: int) -> str:
+        """Return a line on one device, without opening it."""
+
+    def open(self, index: int, on_lost: Callable[[Exception], object]) -> Processor:
+        """Open a device, once. Blocks.
+
+        After a fatal fault the back end calls `on_lost`, and only when that has returned lets
+        every ticket count as completed and runs every pending callback. From then on, submitting
+        raises DeviceLostError.
+        """
+
+    def shutdown(self) -> None:
+        """Stop programs and threads in bounded time, as the interpreter exits."""
