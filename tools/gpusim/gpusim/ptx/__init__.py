@@ -1,0 +1,1 @@
+"""A PTX interpreter that runs many threads at once, with a NumPy array for each register."""
