@@ -55,7 +55,8 @@ def simulated(options="", *, says="", status=0):
         @functools.wraps(body)
         def test(**arguments):
             result = run_body(body, options, **arguments)
-            assert result.returncode == status, result.stdout + result.stderr
+            assert result.returncode == status, f"exit {result.returncode}\n{result.stderr}"
+            assert "Traceback" not in result.stderr, result.stderr
             assert says in result.stderr if says else not result.stderr, result.stderr
 
         return test
@@ -116,7 +117,7 @@ def cubin(source, *options):
     headers = find_nvidia_header_directory("cudart")
     flags = [flag.encode() for flag in ("-arch=sm_90", "-lineinfo", f"-I{headers}", *options)]
     (failed,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-    log = b" " * ok(nvrtc.nvrtcGetProgramLogSize(program))
+    log = bytearray(ok(nvrtc.nvrtcGetProgramLogSize(program)))
     ok(nvrtc.nvrtcGetProgramLog(program, log))
     assert not int(failed), log.decode()
     image = b" " * ok(nvrtc.nvrtcGetCUBINSize(program))
