@@ -1,1 +1,114 @@
-"""Asynchronous streams and events for Python, on CUDA and on the CPU."""
+"""Asynchronous streams and events for Python, on CUDA and on the CPU.
+
+Whatever crosses between NumPy and a Tensor is awaited. Everything else is enqueued and returns
+at once. Importing this starts no thread, touches no driver and configures no logging.
+"""
+
+# ruff: noqa: A004
+
+from streamrt import testing
+from streamrt._control.flow import If, While
+from streamrt._control.handle import Handle
+from streamrt._control.net import Net, capture
+from streamrt._model.dtypes import accumulate_type
+from streamrt._model.errors import (
+    CompileError,
+    DeviceLostError,
+    FormatError,
+    LoopLimitError,
+    OutOfMemoryError,
+    OverloadError,
+    RaceError,
+    StreamError,
+    StreamrtError,
+)
+from streamrt._ops.creation import empty, full, pinned, upload, zeros
+from streamrt._ops.elementwise import (
+    add,
+    cast,
+    copy,
+    equal,
+    greater,
+    greater_equal,
+    less,
+    less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    maximum,
+    minimum,
+    multiply,
+    not_equal,
+    subtract,
+)
+from streamrt._ops.gradients import maximum_grad, minimum_grad
+from streamrt._ops.reductions import all, any, max, mean, min, minmax, sum
+from streamrt._runtime.ambient import DeviceGuard, StreamGuard, current_device, current_stream
+from streamrt._runtime.device import Device, DeviceStatus, device, devices
+from streamrt._runtime.event import Event
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+from streamrt.backends.registry import register_backend
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileError",
+    "Device",
+    "DeviceGuard",
+    "DeviceLostError",
+    "DeviceStatus",
+    "Event",
+    "FormatError",
+    "Handle",
+    "If",
+    "LoopLimitError",
+    "Net",
+    "OutOfMemoryError",
+    "OverloadError",
+    "RaceError",
+    "Stream",
+    "StreamError",
+    "StreamGuard",
+    "StreamrtError",
+    "Tensor",
+    "While",
+    "accumulate_type",
+    "add",
+    "all",
+    "any",
+    "capture",
+    "cast",
+    "copy",
+    "current_device",
+    "current_stream",
+    "device",
+    "devices",
+    "empty",
+    "equal",
+    "full",
+    "greater",
+    "greater_equal",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "max",
+    "maximum",
+    "maximum_grad",
+    "mean",
+    "min",
+    "minimum",
+    "minimum_grad",
+    "minmax",
+    "multiply",
+    "not_equal",
+    "pinned",
+    "register_backend",
+    "subtract",
+    "sum",
+    "testing",
+    "upload",
+    "zeros",
+]

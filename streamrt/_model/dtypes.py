@@ -63,7 +63,7 @@ def scalar_bits(value: Scalar, dtype: DType) -> int:
 def _float_bits(number: float, dtype: DType) -> int:
     if number and (isinstance(number, int) or math.isfinite(number)):
         # Round here, once. Conversions go by way of float64 or float32, and so round twice.
-        info = ml_dtypes.finfo(dtype)
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         top, bottom = abs(number).as_integer_ratio()
         exponent = max(top.bit_length() - bottom.bit_length(), info.minexp) - info.nmant
         top, bottom = top << max(-exponent, 0), bottom << max(exponent, 0)

@@ -35,3 +35,11 @@ class OverloadError(StreamrtError):
 
 class FormatError(StreamrtError):
     """A file or message is damaged, unsupported or past a stated limit."""
+
+
+class NoDeviceError(StreamrtError, ValueError):
+    """A device named is missing or unusable: a bad argument, but through no fault of the code."""
+
+
+class CaptureError(StreamrtError, ValueError):
+    """Something that needs work to run was used inside `capture()`, where nothing does."""

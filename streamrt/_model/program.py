@@ -47,7 +47,7 @@ class Branch:
 
 @dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class Program:
-    """A loop or branch and all inside it. One object may be run often, and by two queues at once."""
+    """A loop or branch and all inside it. It may be run often, and by two queues at once."""
 
     root: Loop | Branch
     blocks: int

@@ -128,10 +128,10 @@ class Processor(Protocol):
         """Take back memory that no work uses any more. May block."""
 
     def reserve(self, nbytes: int) -> None:
-        """Get ready to allocate this much without blocking, or raise OutOfMemoryError. May block."""
+        """Get ready to allocate this much at once, or raise OutOfMemoryError. May block."""
 
     def allocate_host(self, nbytes: int) -> int:
-        """Return host memory that every device of the back end copies without staging. May block."""
+        """Return host memory that all the back end's devices copy without staging. May block."""
 
     def free_host(self, address: int, nbytes: int) -> None:
         """Take back memory from `allocate_host`. May block."""
@@ -146,7 +146,7 @@ class Processor(Protocol):
         """
 
     def connect(self, origin: "Processor") -> bool:
-        """Try to enable direct copies from another device of this back end, and prove them. Blocks."""
+        """Try to enable and prove direct copies from another device of this back end. Blocks."""
 
 
 class Backend(Protocol):

@@ -1,0 +1,1 @@
+"""Captured nets, and the loops and branches over them."""

@@ -1,0 +1,186 @@
+"""The commands behind While and If, which decide on the device or else on the host."""
+
+import copy
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+
+from streamrt._control.compound import Compound, attempt_all, devices_of
+from streamrt._control.lowering import Lowered
+from streamrt._control.net import Net
+from streamrt._model.errors import LoopLimitError
+from streamrt._model.program import MAX_NESTING, Block, Branch, Loop, Outcome
+from streamrt._model.site import Site, describe
+from streamrt._runtime.command import Command, Launch
+from streamrt._runtime.failure import FailedError, Failure, spoil, spoiler
+from streamrt._runtime.job import Job, breathe
+from streamrt._runtime.staging import Mover
+from streamrt._runtime.tensor import Tensor
+from streamrt._support import log
+from streamrt.backends.protocol import ProgramRefusedError
+
+
+class Decision(Compound):
+    """Two nets and a condition. It is one command: if any part fails, all it writes is spoiled."""
+
+    def __init__(
+        self, name: str, site: Site, condition: Tensor, nets: tuple[Net, Net], resolve: str
+    ) -> None:
+        members = [command for net in nets for command in net._recorded()]
+        super().__init__(name, site, members, [condition._region])
+        self.condition = condition
+        self.nets = nets
+        self.resolve = resolve
+        inner = [member for member in members if isinstance(member, Decision)]
+        self.depth: int = 1 + max((member.depth for member in inner), default=0)
+        if self.depth > MAX_NESTING:
+            raise ValueError(f"While and If nest at most {MAX_NESTING} deep")
+        self.obstacle: str | None = self._find_obstacle()
+        """Why the device cannot run it alone."""
+        self._cache: list[Lowered] = []
+
+    def _find_obstacle(self) -> str | None:
+        if len(devices_of([self])) > 1:
+            return "it spans devices"
+        for member in self.members:
+            if isinstance(member, Decision):
+                if member.obstacle:
+                    return member.obstacle
+            elif not isinstance(member, Launch):
+                return f"{member.name} at {describe(member.site)} runs Python"
+        return "a loop in it has resolve='host'" if self.resolve == "host" else None
+
+    def at(self, site: Site) -> Self:
+        """Return the same command, enqueued from somewhere else."""
+        twin = copy.copy(self)
+        twin.site = site
+        return twin
+
+    def node(self, first: Block, second: Block) -> Loop | Branch:
+        """Return this command as part of a program, given the blocks of its nets."""
+        raise NotImplementedError
+
+    async def attempt(self, job: Job) -> Failure | None:
+        """Run the command."""
+        if failure := await self.guarded(job):
+            spoil(self.writes, failure)
+        return failure
+
+    async def _on_device(self, job: Job, rounds_done: int = 0) -> Outcome | None:
+        """Hand the rest over to the device, or return None if the host has to go on."""
+        if self.obstacle:
+            return None
+        if not (self._cache and self._cache[0].current()):
+            self._cache[:] = [Lowered(self)]
+        lowered = self._cache[0]
+        # Only the host can tell whether the path taken really reads the spoiled memory.
+        if lowered.refused or spoiler(*lowered.inputs):
+            return None
+        try:
+            outcome = await lowered.run(job, self, rounds_done)
+        except ProgramRefusedError as error:
+            if self.resolve == "device":
+                raise
+            lowered.refused = True
+            log.warning(
+                "the device refused a graph, so it is resolved on the host",
+                source=describe(self.site),
+                reason=str(error),
+            )
+            return None
+        if outcome.ending == "limit":
+            raise self._limit_error(outcome.limit, rounds_done)
+        if outcome.ending == "cut":
+            raise self._cut_short(job)
+        return outcome
+
+    async def _run_net(self, job: Job, commands: Sequence[Command]) -> None:
+        if failure := await attempt_all(job, commands, keep_going=False):
+            raise FailedError(failure)
+
+    async def _holds(self, job: Job) -> bool:
+        region = self.condition._region
+        if failure := spoiler(region):
+            raise FailedError(failure)
+        value = np.empty(region.layout.shape, bool)
+        await Mover().read(job, region, value)
+        return bool(value.item())
+
+    def _limit_error(self, limit: int | None, rounds_done: int = 0) -> LoopLimitError:
+        which = "the loop" if self.depth == 1 else "a loop in the command"
+        reached = "max_rounds" if rounds_done or limit is None else f"max_rounds={limit}"
+        return LoopLimitError(
+            f"{which} launched at {describe(self.site)} reached {reached} with its condition "
+            "still true; raise the limit, or check that the condition can become false"
+        )
+
+    def _cut_short(self, job: Job) -> FailedError:
+        job.check(self)
+        what = "was stopped inside an inner loop, part-way through a round"
+        return FailedError(Failure(self.name, self.site, what))
+
+
+class LoopCommand(Decision):
+    """Rounds of `test`, a look at the condition, and `body`."""
+
+    stops_whole = True
+
+    def __init__(
+        self,
+        site: Site,
+        condition: Tensor,
+        test: Net,
+        body: Net,
+        max_rounds: int | None,
+        resolve: str,
+    ) -> None:
+        super().__init__("while", site, condition, (test, body), resolve)
+        self.max_rounds = max_rounds
+
+    def node(self, first: Block, second: Block) -> Loop:
+        """Return the loop."""
+        return Loop(self.condition._region.address, first, second, self.max_rounds)
+
+    async def perform(self, job: Job) -> None:
+        """Run rounds until the condition is false or the job is stopped."""
+        outermost = job.command is self
+        rounds, stopped = await self._rounds(job)
+        if stopped and (job.abandoned or not outermost):
+            raise self._cut_short(job)
+        if outermost:
+            job.result = rounds
+
+    async def _rounds(self, job: Job) -> tuple[int, bool]:
+        rounds = 0
+        test, body = (net._optimised() for net in self.nets)
+        while not job.stopping.fired:
+            if outcome := await self._on_device(job, rounds):
+                return rounds + outcome.entries[Lowered.ROOT_BODY], outcome.ending == "stopped"
+            await self._run_net(job, test)
+            if not await self._holds(job):
+                return rounds, False
+            if rounds == self.max_rounds:
+                raise self._limit_error(self.max_rounds)
+            await self._run_net(job, body)
+            rounds += 1
+            await job.release_temporaries()
+            await breathe()
+        return rounds, True
+
+
+class BranchCommand(Decision):
+    """A look at the condition, and one of two nets."""
+
+    def __init__(self, site: Site, condition: Tensor, then: Net, otherwise: Net) -> None:
+        super().__init__("if", site, condition, (then, otherwise), "auto")
+
+    def node(self, first: Block, second: Block) -> Branch:
+        """Return the branch."""
+        return Branch(self.condition._region.address, first, second)
+
+    async def perform(self, job: Job) -> None:
+        """Run the net that the condition chooses."""
+        if not await self._on_device(job):
+            chosen = self.nets[0 if await self._holds(job) else 1]
+            await self._run_net(job, chosen._optimised())

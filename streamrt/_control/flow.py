@@ -1,0 +1,125 @@
+"""While and If: the public faces, and their argument checks."""
+
+import operator
+from typing import Literal, TypeAlias, final, get_args
+
+from streamrt._control.compound import devices_of
+from streamrt._control.decisions import BranchCommand, LoopCommand
+from streamrt._control.handle import Handle, start
+from streamrt._control.net import Net
+from streamrt._model.dtypes import BOOL
+from streamrt._model.site import caller
+from streamrt._ops import checks
+from streamrt._runtime import ambient, loops
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+from streamrt._support import log
+
+Resolve: TypeAlias = Literal["auto", "device", "host"]
+
+_ENDLESS = 1 << 62
+
+
+@final
+class While:
+    """A loop whose condition lives on the device.
+
+    Each round runs `cond_net`, tests `condition`, and then runs `loop_net`. State passes from
+    round to round through `out=`. A condition still true after `max_rounds` fails the loop.
+
+    With `resolve="device"`, no Python runs between rounds. With "host", each round waits for the
+    condition to be read back, which works for any body. "auto" is "device" where that can be.
+    """
+
+    def __init__(
+        self,
+        condition: Tensor,
+        loop_net: Net,
+        cond_net: Net | None = None,
+        *,
+        max_rounds: int | None = None,
+        resolve: Resolve = "auto",
+    ) -> None:
+        _check_condition("While", condition)
+        if resolve not in get_args(Resolve):
+            raise ValueError(f"resolve must be one of {get_args(Resolve)}, not {resolve!r}")
+        if max_rounds is not None:
+            max_rounds = min(operator.index(max_rounds), _ENDLESS)
+            if max_rounds < 0:
+                raise ValueError(f"max_rounds must be 0 or more, not {max_rounds}")
+        body = _checked_net("loop_net", loop_net)
+        test = _empty_net() if cond_net is None else _checked_net("cond_net", cond_net)
+        self._command = command = LoopCommand(caller(), condition, test, body, max_rounds, resolve)
+        if max_rounds is None and not any(map(condition._region.overlaps, command.writes)):
+            raise ValueError(
+                "neither net writes the condition, so the loop could never end; "
+                "write it with out=, or give max_rounds"
+            )
+        if command.obstacle and resolve == "device":
+            raise ValueError(
+                f"this loop cannot be resolved on the device, because {command.obstacle}; "
+                "use resolve='auto' or 'host'"
+            )
+        if command.obstacle and resolve == "auto":
+            log.debug("a loop will be resolved on the host", because=command.obstacle)
+        self._devices = [condition.device, *devices_of([command])]
+
+    def launch(self, stream: Stream | None = None) -> Handle[int]:
+        """Enqueue the loop as one command. Inside a capture, record it there."""
+        return start(self._command.at(caller()), self._devices, stream)
+
+    async def run(self, stream: Stream | None = None) -> int:
+        """Launch the loop, wait for it, and return the number of rounds.
+
+        Cancelling returns at once, and the loop stops after the round that it is in.
+        """
+        ambient.refuse_in_capture("run()")
+        await loops.running().raise_if_cancelled()
+        handle = self.launch(stream)
+        try:
+            return await handle.wait()
+        except BaseException:
+            handle._cancel()
+            raise
+
+
+@final
+class If:
+    """A branch whose condition lives on the device."""
+
+    def __init__(self, condition: Tensor, then_net: Net, else_net: Net | None = None) -> None:
+        _check_condition("If", condition)
+        then = _checked_net("then_net", then_net)
+        otherwise = _empty_net() if else_net is None else _checked_net("else_net", else_net)
+        self._command = BranchCommand(caller(), condition, then, otherwise)
+        self._devices = [condition.device, *devices_of([self._command])]
+
+    def launch(self, stream: Stream | None = None) -> Handle[None]:
+        """Enqueue the branch as one command. Inside a capture, record it there."""
+        return start(self._command.at(caller()), self._devices, stream)
+
+
+def _check_condition(name: str, condition: Tensor) -> None:
+    if checks.tensor(name, "the condition", condition).dtype is not BOOL:
+        raise TypeError(
+            f"{name}: the condition must be one bool, but has dtype {condition.dtype}; "
+            "make it with a comparison"
+        )
+    if condition.size != 1:
+        raise ValueError(
+            f"{name}: the condition must be one bool, but has shape {condition.shape}; "
+            "reduce it with streamrt.any or streamrt.all"
+        )
+
+
+def _checked_net(name: str, net: Net) -> Net:
+    if not isinstance(net, Net):
+        raise TypeError(f"{name} must be a Net from capture(), not {type(net).__name__}")
+    net._recorded()
+    return net
+
+
+def _empty_net() -> Net:
+    net = Net()
+    net._unusable = None
+    return net

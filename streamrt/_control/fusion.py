@@ -1,0 +1,182 @@
+"""Fusing: a run of elementwise launches over one shape, and its reductions, become one kernel.
+
+A fused kernel finishes each element before it starts the next, in any order. That gives the same
+bits as the separate launches only if no element depends on another, so two regions of which one
+is written must be either exactly the same view or apart. Anything else ends the run.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
+from typing import TypeAlias
+
+from streamrt._control.compound import attempt_all
+from streamrt._model.dtypes import FLOATS, DType
+from streamrt._model.layout import Shape
+from streamrt._model.planning import map_spec
+from streamrt._model.specs import MAX_OPERANDS, MAX_STEPS, Fold, Map, Reduce, Step, Store
+from streamrt._runtime.command import Command, Launch
+from streamrt._runtime.failure import Failure, spoiler
+from streamrt._runtime.job import Job
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Allocation, Region
+
+_Value: TypeAlias = int
+"""Inputs count down from -1 and steps up from 0, since the number of inputs is not yet known."""
+
+
+class Fused(Launch):
+    """One kernel in place of several `members`."""
+
+    members: Sequence[Launch]
+
+    async def attempt(self, job: Job) -> Failure | None:
+        """Launch the kernel, or the members if an input is spoiled: it may not reach them all."""
+        if spoiler(*self.reads):
+            return await attempt_all(job, self.members, keep_going=True)
+        return await super().attempt(job)
+
+
+def fuse(commands: Sequence[Command], unseen: AbstractSet[Allocation]) -> list[Command]:
+    """Return commands with the same effect on all memory but the `unseen` allocations."""
+    uses = _uses(commands)
+    fused: list[Command] = []
+    chain: _Chain | None = None
+    for command in commands:
+        shape = _fusable_shape(command)
+        if chain and isinstance(command, Launch) and shape == chain.shape and chain.add(command):
+            continue
+        fused += chain.finish(unseen, uses) if chain else []
+        chain = None if shape is None else _Chain(shape)
+        if not (chain and isinstance(command, Launch) and chain.add(command)):
+            chain = None
+            fused.append(command)
+    return [*fused, *(chain.finish(unseen, uses) if chain else [])]
+
+
+def _uses(commands: Sequence[Command]) -> Counter[Allocation]:
+    return Counter(r.allocation for each in commands for r in (*each.reads, *each.writes))
+
+
+def _fusable_shape(command: Command) -> Shape | None:
+    if not isinstance(command, Launch):
+        return None
+    spec = command.plan.spec
+    if isinstance(spec, Map):
+        return command.writes[0].layout.shape
+    if isinstance(spec, Reduce) and spec.kept == (1,) and spec.reduced != (0,):
+        # A float sum depends on the order of its terms, which fusing would change.
+        exact = spec.op != "mean" and not (spec.op == "sum" and spec.dtype in FLOATS)
+        return command.reads[0].layout.shape if exact else None
+    return None
+
+
+def _same(a: Region, b: Region) -> bool:
+    return a.same(b) and a.layout.dtype is b.layout.dtype
+
+
+class _Chain:
+    """Launches that can run as one, and the expression that they add up to."""
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+        self._members: list[Launch] = []
+        self._inputs: list[Region | tuple[DType, int]] = []
+        self._steps: list[Step] = []
+        self._stores: dict[Region, _Value] = {}
+        self._folds: dict[Region, Fold] = {}
+
+    @property
+    def _loads(self) -> list[Region]:
+        return [each for each in self._inputs if isinstance(each, Region)]
+
+    def add(self, launch: Launch) -> bool:
+        """Take a launch in, if that changes no result."""
+        if not self._admits(launch):
+            return False
+        self._members.append(launch)
+        spec = launch.plan.spec
+        if isinstance(spec, Map):
+            self._add_map(launch, spec)
+        elif isinstance(spec, Reduce):
+            value = self._read(launch.reads[0])
+            ops = ("min", "max") if spec.op == "minmax" else (spec.op,)
+            for op, region in zip(ops, launch.writes, strict=True):
+                self._folds[region] = Fold(value, op, spec.result)  # type: ignore[arg-type]
+        return True
+
+    def _admits(self, launch: Launch) -> bool:
+        spec = launch.plan.spec
+        operands = len(self._inputs) + len(self._stores) + len(self._folds) + len(launch.words)
+        steps = len(self._steps) + (len(spec.steps) if isinstance(spec, Map) else 0)
+        if operands > MAX_OPERANDS or steps > MAX_STEPS:
+            return False
+        if self._members and launch.plan.device is not self._members[0].plan.device:
+            return False
+        touched = [*launch.reads, *launch.writes]
+        if any(region.overlaps(fold) for region in touched for fold in self._folds):
+            return False
+        pairs = [(region, store) for region in touched for store in self._stores]
+        pairs += [(region, load) for region in launch.writes for load in self._loads]
+        folded = launch.writes if isinstance(spec, Reduce) else ()
+        return not any(a.overlaps(b) and (a in folded or not _same(a, b)) for a, b in pairs)
+
+    def _add_map(self, launch: Launch, spec: Map) -> None:
+        reads = iter(launch.reads)
+        values = [
+            self._input((operand.dtype, word))
+            if operand.strides is None
+            else self._read(next(reads))
+            for operand, word in zip(spec.inputs, launch.words, strict=False)
+        ]
+        for step in spec.steps:
+            values.append(len(self._steps))
+            self._steps.append(Step(step.op, tuple(values[v] for v in step.values), step.dtype))
+        for output, region in zip(spec.outputs, launch.writes, strict=True):
+            assert isinstance(output, Store)
+            self._stores = {r: value for r, value in self._stores.items() if not _same(r, region)}
+            self._stores[region] = values[output.value]
+
+    def _read(self, region: Region) -> _Value:
+        for store, value in self._stores.items():
+            if _same(store, region):
+                return value
+        for index, known in enumerate(self._inputs):
+            if isinstance(known, Region) and _same(known, region):
+                return -1 - index
+        return self._input(region)
+
+    def _input(self, source: Region | tuple[DType, int]) -> _Value:
+        self._inputs.append(source)
+        return -len(self._inputs)
+
+    def finish(self, unseen: AbstractSet[Allocation], uses: Counter[Allocation]) -> list[Launch]:
+        """Return the launches that stand for the chain."""
+        # A store is needed unless the memory is unseen, used nowhere else, and never loaded here,
+        # which would be last round's value.
+        local, loaded = _uses(self._members), {region.allocation for region in self._loads}
+        spare = {a for a in local if a in unseen and a not in loaded and local[a] == uses[a]}
+        stores = {r: value for r, value in self._stores.items() if r.allocation not in spare}
+        if len(self._members) == 1 or not (stores or self._folds):
+            return self._members
+
+        def number(value: _Value) -> int:
+            return -1 - value if value < 0 else len(self._inputs) + value
+
+        spec = map_spec(
+            self.shape,
+            [each.layout if isinstance(each, Region) else each[0] for each in self._inputs],
+            [Step(step.op, tuple(map(number, step.values)), step.dtype) for step in self._steps],
+            [
+                *((number(value), region.layout) for region, value in stores.items()),
+                *(Fold(number(fold.value), fold.op, fold.dtype) for fold in self._folds.values()),
+            ],
+        )
+        writes = [*stores, *self._folds]
+        words = [each.address if isinstance(each, Region) else each[1] for each in self._inputs]
+        words += [region.address for region in writes]
+        first = self._members[0]
+        plan = Plan("+".join(member.name for member in self._members), first.plan.device, spec)
+        fused = Fused(plan, words, self._loads, writes, first.site)
+        fused.members = self._members
+        return [fused]

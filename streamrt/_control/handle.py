@@ -1,0 +1,73 @@
+"""What `launch` returns."""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar, cast, final
+
+from streamrt._control.compound import Compound
+from streamrt._model.errors import CaptureError, LoopLimitError
+from streamrt._runtime import ambient, submit, waiting
+from streamrt._runtime.device import Device
+from streamrt._runtime.job import Job
+from streamrt._runtime.signals import lock
+from streamrt._runtime.stream import Stream
+
+T = TypeVar("T")
+
+
+@final
+class Handle(Generic[T]):
+    """One launch of a net, a loop or a branch. Dropping it does not stop the work."""
+
+    def __init__(self, job: Job | None, stops_whole: bool) -> None:
+        self._launched = job
+        self._stops_whole = stops_whole
+
+    @property
+    def _job(self) -> Job:
+        if self._launched is None:
+            raise CaptureError("this launch was captured; use the handle of the net around it")
+        return self._launched
+
+    async def wait(self) -> T:
+        """Wait for the launch, and raise if it failed. For a loop, return the number of rounds.
+
+        Cancelling this wait does not stop the work.
+        """
+        ambient.refuse_in_capture("await")
+        job = self._job
+        if failure := await waiting.job_finished(job):
+            error = failure.receive()
+            if isinstance(failure.cause, LoopLimitError) and failure.origin == job.stamp.position:
+                raise LoopLimitError(str(failure.cause))
+            raise error
+        return cast("T", job.result)
+
+    def stop(self) -> None:
+        """End a loop after its current round. Of a net or a branch, abandon what is left."""
+        with lock:
+            if self._stops_whole:
+                self._job.stopping.fire()
+            else:
+                self._job.abandon()
+
+    def _cancel(self) -> None:
+        """Stop for a cancelled task, which thereby knows that the work may be cut short."""
+        job = self._job
+
+        def excuse() -> None:
+            failure = job.failure
+            if failure and failure.cause is None and failure.origin == job.stamp.position:
+                failure.received = True
+
+        with lock:
+            self.stop()
+            job.line.settled(job.stamp).subscribe(excuse)
+
+
+def start(command: Compound, devices: Sequence[Device], stream: Stream | None) -> Handle[T]:
+    """Launch on a stream of one of `devices`: by default, the current stream of the first."""
+    device = devices[0]
+    if stream is not None and ambient.line_of(stream).device in devices:
+        device = stream.device
+    job = submit.send(ambient.target_for(device, stream), command)
+    return Handle(job, command.stops_whole)

@@ -1,0 +1,120 @@
+"""Nets: commands recorded once, to be launched many times."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import final
+
+from streamrt._control.compound import Compound, Series, devices_of
+from streamrt._control.fusion import fuse
+from streamrt._control.handle import Handle, start
+from streamrt._model.layout import Layout
+from streamrt._model.site import caller
+from streamrt._runtime import ambient, loops
+from streamrt._runtime.command import Command
+from streamrt._runtime.device import Device
+from streamrt._runtime.failure import Failure, spoil
+from streamrt._runtime.regions import Allocation, Lease, Region
+from streamrt._runtime.signals import lock
+from streamrt._runtime.stream import Stream
+
+
+@final
+class Net:
+    """The commands recorded by one `capture()`. It keeps their tensors alive."""
+
+    def __init__(self) -> None:
+        self._commands: list[Command] = []
+        self._leases: dict[Allocation, Lease] = {}
+        self._made: list[Allocation] = []
+        self._unusable: str | None = "was not made by `with capture() as net`"
+        self._fused: tuple[int, Sequence[Command]] = (-1, ())
+
+    def launch(self, stream: Stream | None = None) -> Handle[None]:
+        """Enqueue the commands. Inside another capture, record them there."""
+        site = caller()
+        return start(Series(site, self._recorded(), self._optimised), self._home(), stream)
+
+    def _home(self) -> list[Device]:
+        return devices_of(self._commands) or [ambient.resolve_device(None)]
+
+    def _recorded(self) -> Sequence[Command]:
+        if self._unusable:
+            raise ValueError(f"this net {self._unusable}")
+        return self._commands
+
+    def _optimised(self) -> Sequence[Command]:
+        """Return the commands fused. The same object comes back until more can be left out."""
+        for device in {allocation.device for allocation in self._made}:
+            device._pool.collect()
+        # Ours is the only lease, so nobody can look at it, now or ever.
+        unseen = {allocation for allocation in self._made if allocation.leases == 1}
+        if self._fused[0] != len(unseen):
+            self._fused = len(unseen), fuse(self._commands, unseen)
+        return self._fused[1]
+
+    def __len__(self) -> int:
+        return len(self._commands)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<streamrt.Net of {len(self)} commands>"
+
+
+class _Recorder:
+    def __init__(self, net: Net) -> None:
+        self._net = net
+        self._task = loops.current_task()
+        self._unwritten: set[Region] = set()
+
+    def accepts(self) -> bool:
+        return self._task is not None and self._task is loops.current_task()
+
+    def allocate(self, device: Device, layout: Layout) -> tuple[Region, Lease]:
+        region, lease = device._pool.allocate(layout)
+        self._unwritten.add(region)
+        return region, lease
+
+    def record(self, command: Command) -> None:
+        net = self._net
+        with lock:
+            for part in command.parts():
+                net._commands.append(part)
+                if isinstance(part, Compound):
+                    continue  # its own nets hold the leases
+                for region in (*part.reads, *part.writes):
+                    if region.allocation not in net._leases:
+                        net._leases[region.allocation] = Lease(region.allocation)
+                for region in self._unwritten.intersection(part.writes):
+                    self._unwritten.remove(region)
+                    net._made.append(region.allocation)
+                    what = "was captured and has not run; launch its net first"
+                    spoil([region], Failure(part.name, part.site, what))
+
+    def close(self) -> None:
+        # Tasks started inside the block inherit this object, and should not keep the net alive.
+        self._task = None
+        del self._net
+
+
+@contextmanager
+def capture() -> Iterator[Net]:
+    """Record this task's operators, calls and launches into a net, in place of running them.
+
+    A tensor made in the block is spoiled until its command has run.
+    """
+    net = Net()
+    net._unusable = "is still being captured; use it after its `with` block"
+    recorder = _Recorder(net)
+    ambient.enter(recorder, recorder)
+    try:
+        yield net
+    except BaseException:
+        net._unusable = "is incomplete, because its capture raised; capture it again"
+        raise
+    else:
+        net._unusable = None
+    finally:
+        recorder.close()
+        ambient.leave(recorder)

@@ -1,0 +1,105 @@
+"""Sets of bytes: whether two views overlap, and what is left of one after another."""
+
+from types import SimpleNamespace
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamrt._model.layout import Layout, merge_axes
+
+_SOLVER_STEPS = 2000
+
+
+class Extent:
+    """The bytes of a layout placed at an address. They lie from `start` up to `end`."""
+
+    __slots__ = ("address", "end", "layout", "start")
+
+    def __init__(self, address: int, layout: Layout) -> None:
+        self.address = address
+        self.layout = layout
+        self.start = address + layout.low
+        self.end = address + layout.high
+
+    def same(self, other: "Extent") -> bool:
+        """Whether element i of one is element i of the other, for every i."""
+        mine, theirs = self.layout, other.layout
+        return self.address == other.address and (
+            mine is theirs
+            or (mine.shape, mine.strides, mine.nbytes)
+            == (theirs.shape, theirs.strides, theirs.nbytes)
+        )
+
+    def covers(self, other: "Extent") -> bool:
+        """Whether all of `other` is plainly inside. False may also mean "hard to tell"."""
+        inside = self.start <= other.start and other.end <= self.end
+        return inside and (self.layout.dense or self.same(other))
+
+    def overlaps(self, other: "Extent") -> bool:
+        """Whether a byte is in both. True may also mean "hard to tell", for odd layouts."""
+        if max(self.start, other.start) >= min(self.end, other.end):
+            return False
+        if self.covers(other) or other.covers(self) or (self.layout.dense and other.layout.dense):
+            return True
+        # These arrays may point at device memory. They get no names, so that no debugger or
+        # traceback ever tries to print them.
+        return bool(np.may_share_memory(self.array(), other.array(), _SOLVER_STEPS))  # type: ignore[arg-type]
+
+    def array(self, owner: object = None) -> NDArray[Any]:
+        """Return a NumPy array over these bytes, which keeps `owner` alive."""
+        layout = self.layout
+        if not layout.size:
+            return np.empty(layout.shape, layout.dtype)
+        interface = {
+            "version": 3,
+            "data": (self.address, not layout.writable),
+            "typestr": f"|V{layout.dtype.itemsize}",  # bfloat16 has no typestr of its own
+            "shape": layout.shape,
+            "strides": layout.strides,
+        }
+        lender = SimpleNamespace(__array_interface__=interface, owner=owner)
+        return np.asarray(lender).view(layout.dtype)
+
+
+class Runs:
+    """Any set of bytes, as sorted disjoint ranges. The cost is per range, not per byte."""
+
+    __slots__ = ("ends", "starts")
+
+    def __init__(self, starts: NDArray[np.int64], ends: NDArray[np.int64]) -> None:
+        self.starts = starts
+        self.ends = ends
+
+    @classmethod
+    def of(cls, extent: Extent) -> Self:
+        """Return the bytes of an extent that is not empty."""
+        layout = extent.layout
+        axes = sorted(zip(map(abs, layout.strides), layout.shape, strict=True), reverse=True)
+        axes = [*(axis for axis in axes if axis[0]), (1, layout.dtype.itemsize)]
+        steps, counts = zip(*axes, strict=True)
+        counts, (steps,) = merge_axes(counts, [steps])
+        outer = list(zip(steps, counts, strict=True))
+        length = outer.pop()[1] if outer and outer[-1][0] == 1 else 1
+        starts = np.array([extent.start], np.int64)
+        for step, count in outer:
+            starts = np.add.outer(starts, np.arange(count) * step).ravel()
+        starts.sort(kind="stable")
+        first = np.flatnonzero(np.r_[True, starts[1:] > starts[:-1] + length])
+        return cls(starts[first], starts[np.r_[first[1:], len(starts)] - 1] + length)
+
+    def __bool__(self) -> bool:
+        return len(self.starts) > 0
+
+    def __and__(self, other: "Runs") -> "Runs":
+        first = np.searchsorted(other.ends, self.starts, side="right")
+        counts = np.searchsorted(other.starts, self.ends) - first
+        mine = np.repeat(np.arange(len(counts)), counts)
+        theirs = np.arange(len(mine)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        return Runs(
+            np.maximum(self.starts[mine], other.starts[theirs]),
+            np.minimum(self.ends[mine], other.ends[theirs]),
+        )
+
+    def __sub__(self, other: "Runs") -> "Runs":
+        return self & Runs(np.r_[-1, other.ends], np.r_[other.starts, np.iinfo(np.int64).max])

@@ -1,0 +1,1 @@
+"""Operators: argument checks and launch plans, with no device code."""

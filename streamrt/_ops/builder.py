@@ -1,0 +1,87 @@
+"""The general path of every operator: collect its launches, then send them as one command."""
+
+from collections.abc import Sequence
+from typing import TypeAlias, TypeVar
+
+from streamrt._model.dtypes import DType
+from streamrt._model.layout import Shape, contiguous
+from streamrt._model.planning import map_spec
+from streamrt._model.site import Site
+from streamrt._model.specs import Step
+from streamrt._runtime import ambient, submit
+from streamrt._runtime.command import Batch, Launch
+from streamrt._runtime.device import Device
+from streamrt._runtime.plan import Plan, copy_plan
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+
+Source: TypeAlias = Tensor | int
+"""A tensor, or the word of a scalar."""
+S = TypeVar("S", bound=Source)
+
+
+class Builder:
+    """The launches of one operator call. Nothing is enqueued until `send`."""
+
+    def __init__(self, name: str, device: Device, stream: Stream | None, site: Site) -> None:
+        self.launches: list[Launch] = []
+        self._name = name
+        self._device = device
+        self._site = site
+        self._target = ambient.target_for(device, stream)
+        self._made: list[Tensor] = []
+
+    def new(self, dtype: DType, shape: Shape) -> Tensor:
+        """Return a tensor that one of the launches will write in full."""
+        self._made.append(
+            Tensor(*submit.allocate(self._target, self._device, contiguous(dtype, shape)))
+        )
+        return self._made[-1]
+
+    def read_first(self, x: S, outs: Sequence[Tensor], in_place: bool = True) -> S | Tensor:
+        """Return `x`, or a copy of it if writing `outs` could change it before it is read.
+
+        With `in_place`, an output that is exactly `x` does no harm.
+        """
+        if not isinstance(x, Tensor) or not any(
+            x._region.overlaps(out._region) and not (in_place and x._region.same(out._region))
+            for out in outs
+        ):
+            return x
+        spare = self.new(x.dtype, x.shape)
+        self.add(copy_plan(self._device, x._region.layout, spare._region.layout), [x], [spare])
+        return spare
+
+    def map(
+        self,
+        dtype: DType,
+        xs: Sequence[Source],
+        steps: Sequence[Step],
+        stores: Sequence[tuple[int, Tensor]],
+    ) -> None:
+        """Add an elementwise launch that stores numbered values. Scalars have `dtype`."""
+        first = stores[0][1]
+        if first.size:
+            spec = map_spec(
+                first.shape,
+                [dtype if isinstance(x, int) else x._region.layout for x in xs],
+                steps,
+                [(value, out._region.layout) for value, out in stores],
+            )
+            plan = Plan(self._name, self._device, spec, contiguous(first.dtype, first.shape))
+            self.add(plan, xs, [out for _, out in stores])
+
+    def add(self, plan: Plan, xs: Sequence[Source], outs: Sequence[Tensor]) -> None:
+        """Add a launch."""
+        reads = [x._region for x in xs if isinstance(x, Tensor)]
+        words = [x if isinstance(x, int) else x._region.address for x in (*xs, *outs)]
+        self.launches.append(Launch(plan, words, reads, [out._region for out in outs], self._site))
+
+    def send(self) -> None:
+        """Enqueue or record the launches."""
+        self._device._check()
+        if len(self.launches) == 1:
+            (only,) = self.launches
+            submit.launch(self._target, only.plan, only.words, only.reads, only.writes, self._site)
+        elif self.launches:
+            submit.send(self._target, Batch(self._name, self._site, self.launches))

@@ -1,0 +1,116 @@
+"""The argument rules that all operators share."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import combinations
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from streamrt._model.dtypes import DType, Scalar, scalar_bits
+from streamrt._model.layout import Shape
+from streamrt._runtime.device import Device
+from streamrt._runtime.tensor import Tensor
+
+Operand: TypeAlias = Tensor | Scalar
+
+
+class Common(NamedTuple):
+    """What the inputs of an operator share."""
+
+    device: Device
+    dtype: DType
+    shape: Shape
+
+
+def tensor(name: str, what: str, x: object) -> Tensor:
+    """Return an argument that has to be a tensor."""
+    if isinstance(x, Tensor):
+        return x
+    remedy = "; use `await streamrt.upload(array)`" if isinstance(x, np.ndarray) else ""
+    raise TypeError(f"{name}: {what} must be a Tensor, not {type(x).__name__}{remedy}")
+
+
+def inputs(name: str, xs: Sequence[object]) -> Common:
+    """Check that inputs share a device, a dtype and a shape. Scalars and 0-d fit any shape."""
+    tensors = [
+        (position, tensor(name, f"input {position}", x))
+        for position, x in enumerate(xs)
+        if not isinstance(x, Scalar)
+    ]
+    if not tensors:
+        raise TypeError(f"{name} needs at least one Tensor among its inputs")
+    lead, first = next((pair for pair in tensors if pair[1].shape), tensors[0])
+    for position, x in tensors:
+        where = f"{name}: input {position}"
+        if x.device is not first.device:
+            raise ValueError(
+                f"{where} is on {x.device}, but input {lead} is on {first.device}; "
+                "move one with .to()"
+            )
+        if x.dtype is not first.dtype:
+            raise TypeError(
+                f"{where} has dtype {x.dtype}, but input {lead} has {first.dtype}; "
+                "convert one with streamrt.cast"
+            )
+        if x.shape and x.shape != first.shape:
+            raise ValueError(
+                f"{where} has shape {x.shape}, but input {lead} has {first.shape}; "
+                "expand one with .broadcast_to()"
+            )
+    return Common(first.device, first.dtype, first.shape)
+
+
+def outputs(name: str, outs: Sequence[object], expected: Common) -> list[Tensor]:
+    """Check that tensors can each take a result, and that they do not overlap."""
+    device, dtype, shape = expected
+    checked = [tensor(name, "out", out) for out in outs]
+    for out in checked:
+        layout = out._region.layout
+        if out.device is not device:
+            raise ValueError(
+                f"{name}: out is on {out.device}, but the inputs are on {device}; "
+                "only copy() and .to() cross devices"
+            )
+        if out.dtype is not dtype:
+            raise TypeError(
+                f"{name}: out has dtype {out.dtype}, but the result has {dtype}; "
+                "convert with streamrt.cast"
+            )
+        if out.shape != shape:
+            raise ValueError(
+                f"{name}: out has shape {out.shape}, but the result has {shape}; "
+                "use .reshape(), or expand the inputs with .broadcast_to()"
+            )
+        if not layout.writable:
+            why = "was imported read-only" if layout.frozen else "repeats its elements"
+            raise ValueError(f"{name}: out is a view that {why}, so it cannot be written")
+    if any(a._region.overlaps(b._region) for a, b in combinations(checked, 2)):
+        raise ValueError(f"{name}: the tensors in out overlap; give each result its own memory")
+    return checked
+
+
+def several(name: str, out: object, count: int) -> Sequence[object]:
+    """Return the `out` of an operator with `count` results as a sequence."""
+    if isinstance(out, Tensor) and count == 1:
+        return [out]
+    if not isinstance(out, tuple | list):
+        raise TypeError(f"{name}: out must be a tuple of {count} tensors")
+    if len(out) != count:
+        raise ValueError(f"{name}: out must hold {count} tensors, not {len(out)}")
+    return out
+
+
+def scalar_word(name: str, position: int, value: Scalar, dtype: DType) -> int:
+    """Return the launch word of a scalar input."""
+    try:
+        # The sign is in the key because 0.0 == -0.0.
+        return _cached_bits(value, not value and math.copysign(1, value), dtype)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: input {position}: {error}") from None
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _cached_bits(value: Scalar, _sign: float, dtype: DType) -> int:
+    return scalar_bits(value, dtype)

@@ -1,0 +1,61 @@
+"""The gradients of `maximum` and `minimum`."""
+
+from collections.abc import Sequence
+
+from streamrt._model.site import caller
+from streamrt._model.specs import MAX_OPERANDS, Step
+from streamrt._ops import checks
+from streamrt._ops.apply import sources_of
+from streamrt._ops.builder import Builder
+from streamrt._ops.checks import Operand
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+
+_PER_LAUNCH = (MAX_OPERANDS - 2) // 2
+
+
+def maximum_grad(
+    y: Operand,
+    dy: Operand,
+    *xs: Operand,
+    out: Sequence[Tensor] | None = None,
+    stream: Stream | None = None,
+) -> tuple[Tensor, ...]:
+    """Return a gradient for each input of `y = maximum(*xs)`: `dy` where it equals `y`, else +0."""
+    return _gradients("maximum_grad", (y, dy, *xs), out, stream)
+
+
+def minimum_grad(
+    y: Operand,
+    dy: Operand,
+    *xs: Operand,
+    out: Sequence[Tensor] | None = None,
+    stream: Stream | None = None,
+) -> tuple[Tensor, ...]:
+    """Return a gradient for each input of `y = minimum(*xs)`: `dy` where it equals `y`, else +0."""
+    return _gradients("minimum_grad", (y, dy, *xs), out, stream)
+
+
+def _gradients(
+    name: str, operands: Sequence[Operand], out: object, stream: Stream | None
+) -> tuple[Tensor, ...]:
+    count = len(operands) - 2
+    if not count:
+        raise TypeError(f"{name} takes y, dy and then at least one input of the forward pass")
+    device, dtype, shape = common = checks.inputs(name, operands)
+    sources = sources_of(name, operands, dtype)
+    builder = Builder(name, device, stream, caller())
+    if out is None:
+        outs = [builder.new(dtype, shape) for _ in range(count)]
+    else:
+        outs = checks.outputs(name, checks.several(name, out, count), common)
+        # A launch reads each element before it writes it, but a second launch would come too late.
+        sources = [builder.read_first(x, outs, in_place=count <= _PER_LAUNCH) for x in sources]
+    y, dy, *xs = sources
+    for start in range(0, count, _PER_LAUNCH):
+        some = xs[start : start + _PER_LAUNCH]
+        steps = [Step("gradient", (0, 1, 2 + index), dtype) for index in range(len(some))]
+        stores = list(enumerate(outs[start : start + _PER_LAUNCH], 2 + len(some)))
+        builder.map(dtype, [y, dy, *some], steps, stores)
+    builder.send()
+    return tuple(outs)

@@ -1,0 +1,1 @@
+"""Devices, streams, events and tensors: all that is written once, above the back ends."""

@@ -1,0 +1,98 @@
+"""Commands: all that a stream does, each with the regions that it reads and writes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from streamrt._model.errors import StreamrtError
+from streamrt._model.site import Site
+from streamrt._runtime.failure import FailedError, Failure, cleanse, spoil, spoiler
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Region
+
+if TYPE_CHECKING:
+    from streamrt._runtime.job import Job
+
+
+class Command:
+    """One step of a stream. The base does nothing but stand in the order."""
+
+    droppable: ClassVar[bool] = True
+    """Whether abandoning the stream skips it."""
+
+    def __init__(
+        self, name: str, site: Site, reads: Sequence[Region] = (), writes: Sequence[Region] = ()
+    ) -> None:
+        self.name = name
+        self.site = site
+        self.reads = reads
+        self.writes = writes
+
+    async def perform(self, job: "Job") -> None:
+        """Submit the work, or do it. This runs under the lock, so it awaits whatever is slow."""
+
+    async def attempt(self, job: "Job") -> Failure | None:
+        """Perform the command unless its inputs are spoiled, and mark its outputs to match."""
+        failure = spoiler(*self.reads) or await self.guarded(job)
+        if failure:
+            spoil(self.writes, failure)
+        else:
+            cleanse(self.writes)
+        return failure
+
+    async def guarded(self, job: "Job") -> Failure | None:
+        """Perform the command unless it was abandoned, and return how it failed."""
+        try:
+            if self.droppable:
+                job.check(self)
+            await self.perform(job)
+        except FailedError as error:
+            return error.failure
+        except StreamrtError as error:  # its message says all, and its frames hold tensors
+            return Failure.raised(self.name, self.site, error.with_traceback(None))
+        except Exception as error:
+            return Failure.raised(self.name, self.site, error)
+        return None
+
+    def parts(self) -> Sequence["Command"]:
+        """Return what a capture records for this command."""
+        return (self,)
+
+
+class Launch(Command):
+    """One kernel. `reads` and `writes` are its tensor operands, in the order of their words."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        words: Sequence[int],
+        reads: Sequence[Region],
+        writes: Sequence[Region],
+        site: Site,
+    ) -> None:
+        super().__init__(plan.name, site, reads, writes)
+        self.plan = plan
+        self.words = words
+
+    async def perform(self, job: "Job") -> None:
+        """Submit the kernel."""
+        lane = await job.on(self.plan.device)
+        await lane.launch(self.plan, self.words)
+
+
+class Batch(Command):
+    """The launches of one operator that needs several, enqueued whole or not at all."""
+
+    def __init__(self, name: str, site: Site, launches: Sequence[Launch]) -> None:
+        writes = dict.fromkeys(region for launch in launches for region in launch.writes)
+        reads = dict.fromkeys(region for launch in launches for region in launch.reads)
+        super().__init__(name, site, list(reads), list(writes))
+        self._launches = launches
+
+    async def perform(self, job: "Job") -> None:
+        """Submit the kernels."""
+        for launch in self._launches:
+            await launch.perform(job)
+
+    def parts(self) -> Sequence[Command]:
+        """Return the launches."""
+        return self._launches

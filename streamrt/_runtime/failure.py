@@ -1,0 +1,136 @@
+"""Failures, and the memory that they spoil.
+
+Memory is marked as commands are submitted, not as they are enqueued: by then, all that a command
+depends on has either succeeded or failed.
+"""
+
+import atexit
+import inspect
+import traceback
+from collections.abc import Iterable
+from contextlib import suppress
+from weakref import WeakSet
+
+from streamrt._model.atlas import Atlas
+from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError
+from streamrt._model.extent import Extent, Runs
+from streamrt._model.site import Site, describe
+from streamrt._runtime.regions import Region
+from streamrt._support import log
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+_unreported: "WeakSet[Failure]" = WeakSet()
+
+
+class Failure:
+    """Why one command did not write its outputs. All that it spoils in turn shares this object."""
+
+    def __init__(
+        self, name: str, site: Site, what: str, cause: BaseException | None = None
+    ) -> None:
+        self._name = name
+        self._site = site
+        self._what = what
+        self.cause = cause
+        self.received = False
+        self.origin = 0
+        """The position of the enqueue in which it arose, once a stream has met it."""
+        if cause is not None:
+            _let_go(cause)
+            _unreported.add(self)
+
+    @classmethod
+    def raised(cls, name: str, site: Site, cause: BaseException) -> "Failure":
+        """Return the failure of a command that raised."""
+        reason = traceback.format_exception_only(cause)[0].strip()
+        return cls(name, site, f"failed: {reason}", cause)
+
+    def __str__(self) -> str:
+        return f"{self._name} at {describe(self._site)} {self._what}"
+
+    def receive(self) -> StreamrtError:
+        """Return the exception for a waiter to raise."""
+        self.received = True
+        kind = DeviceLostError if isinstance(self.cause, DeviceLostError) else StreamError
+        error = kind(str(self))
+        error.__cause__ = self.cause
+        return error
+
+    def report(self) -> None:
+        """Log the failure if nobody has received it. Abandoned work, with no cause, is no news."""
+        if self.cause is not None and not self.received:
+            self.received = True
+            log.warning("nobody awaited a failed command", failure=str(self), exc_info=self.cause)
+
+    __del__ = report
+
+
+def _let_go(error: BaseException) -> None:
+    """Empty a traceback's variables, which would keep the failed command's tensors alive."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        # Clearing a suspended generator would close it, and a running frame refuses.
+        if not frame.f_code.co_flags & _RESUMABLE:
+            with suppress(RuntimeError):
+                frame.clear()
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    for failure in list(_unreported):
+        failure.report()
+
+
+class FailedError(Exception):
+    """Carries a failure that is already described out of a command's `perform`."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Stain(Extent):
+    """Spoiled bytes: a region, or what is `left` of it after part was overwritten."""
+
+    __slots__ = ("failure", "left")
+
+    def __init__(self, region: Region, failure: Failure) -> None:
+        super().__init__(region.address, region.layout)
+        self.failure = failure
+        self.left: Runs | None = None
+
+
+def spoiler(*regions: Region) -> Failure | None:
+    """Return a failure that has spoiled some byte of these regions."""
+    for region in regions:
+        if stains := region.allocation.stains:
+            for stain in stains.overlapping(region):
+                if stain.left is None or region.covers(stain) or stain.left & Runs.of(region):
+                    return stain.failure
+    return None
+
+
+def spoil(regions: Iterable[Region], failure: Failure) -> None:
+    """Mark regions as holding no result."""
+    for region in regions:
+        allocation = region.allocation
+        if allocation.stains is None:
+            allocation.stains = Atlas()
+        for stain in allocation.stains.overlapping(region):
+            if region.covers(stain):
+                allocation.stains.remove(stain)
+        if region.layout.size:
+            allocation.stains.add(Stain(region, failure))
+        for neighbour in region.neighbours():
+            neighbour.may_read = neighbour.may_write = None
+
+
+def cleanse(regions: Iterable[Region]) -> None:
+    """Mark regions as overwritten."""
+    for region in regions:
+        if stains := region.allocation.stains:
+            for stain in stains.overlapping(region):
+                if not region.covers(stain):
+                    stain.left = (stain.left or Runs.of(stain)) - Runs.of(region)
+                    if stain.left:
+                        continue
+                stains.remove(stain)

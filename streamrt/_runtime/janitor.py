@@ -1,0 +1,42 @@
+"""One thread for tidying that no caller is waiting on. It sleeps when there is nothing to tidy."""
+
+import threading
+import time
+from queue import SimpleQueue
+
+from streamrt._support import log
+from streamrt.backends.protocol import Callback
+
+_DELAY = 0.02
+"""Seconds for which requests gather, so that a busy program wakes the thread rarely."""
+
+_requests: SimpleQueue[Callback] = SimpleQueue()
+_thread = threading.Thread()
+
+later = _requests.put
+"""Run a function soon, outside the lock. It is safe to call this from a finaliser."""
+
+
+def start() -> None:
+    """Start the thread, if this is the first device to open."""
+    global _thread
+    if not _thread.is_alive():
+        _thread = threading.Thread(target=_serve, name="streamrt-janitor", daemon=True)
+        _thread.start()
+
+
+def _serve() -> None:
+    while True:
+        _round([_requests.get()])
+
+
+def _round(requests: list[Callback]) -> None:
+    time.sleep(_DELAY)
+    requests += [_requests.get() for _ in range(_requests.qsize())]
+    for count, request in enumerate(requests, 1):
+        try:
+            request()
+        except Exception as error:
+            log.warning("tidying failed", exc_info=error)
+        if count % 64 == 0:
+            time.sleep(0)  # give the event loop a turn at the GIL and the lock

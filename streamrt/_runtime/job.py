@@ -1,0 +1,191 @@
+"""A command in a backlog, run as a coroutine that no event loop owns.
+
+Jobs await signals, and whichever thread fires one carries the job on. So a stream makes progress
+whether or not the task that fed it is still alive, and a waiting job holds no thread.
+"""
+
+import time
+from collections import deque
+from collections.abc import Coroutine, Generator, Sequence
+from types import coroutine
+from typing import TYPE_CHECKING, Any
+
+from streamrt._model.layout import Layout
+from streamrt._runtime.command import Command
+from streamrt._runtime.failure import FailedError, Failure, spoil
+from streamrt._runtime.lane import Lane
+from streamrt._runtime.line import Stamp
+from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.signals import Signal, lock
+from streamrt._support.threads import Workers
+
+if TYPE_CHECKING:
+    from streamrt._runtime.device import Device
+
+
+class Job:
+    """One run of a command on a line."""
+
+    def __init__(self, stamp: Stamp, command: Command, waits: Sequence[Stamp]) -> None:
+        self.stamp = stamp
+        self.line = stamp.line
+        self.command = command
+        self.waits = waits
+        self.failure: Failure | None = None
+        self.result: Any = None
+        self.stopping = Signal()
+        """Fires when the job's loops should end."""
+        self.abandoned = False
+        self._lane: Lane = self.line
+        self._temporaries: list[tuple[Region, Lease]] = []
+        self._coroutine: Coroutine[Any, None, None] | None = None
+
+    def abandon(self) -> None:
+        """Stop the job and count it as failed, unless it is already stopping in good order."""
+        if not self.stopping.fired:
+            self.abandoned = True
+            self.stopping.fire()
+
+    def check(self, command: Command) -> None:
+        """Raise if the command should not start."""
+        if self.abandoned:
+            what = (
+                "was abandoned: it was stopped, or its stream was left by an exception or a cancel"
+            )
+            raise FailedError(Failure(command.name, command.site, what))
+
+    async def on(self, device: "Device") -> Lane:
+        """Return a lane of a device, where new work follows all that this job has submitted."""
+        device._check()
+        if self._lane.device is not device:
+            previous, self._lane = self._lane, self.line
+            await previous.drain()
+            if previous is not self.line:
+                previous.device._return_queue(previous.queue)
+            if device is not self.line.device:
+                self._lane = Lane(device, device._borrow_queue())
+        return self._lane
+
+    def temporary(self, device: "Device", layout: Layout) -> Region:
+        """Return memory that lasts until the work that this job submits has finished."""
+        region, lease = device._pool.allocate(layout)
+        self._temporaries.append((region, lease))
+        return region
+
+    async def release_temporaries(self) -> None:
+        """Give back the temporaries so far, so that a long job does not pile them up."""
+        if self._temporaries:
+            await self._lane.drain()
+            self._temporaries.clear()
+
+    async def _run(self) -> None:
+        line = self.line
+        try:
+            for source in self.waits:
+                await self._follow(source)
+            self.failure = await self.command.attempt(self)
+            await self.on(line.device)
+        except Exception as error:
+            self._fail(error)
+
+    async def _follow(self, source: Stamp) -> None:
+        line, other = self.line, source.line
+        if other.device.type != line.device.type:
+            await other.finished(source)
+        else:
+            await other.settled(source)
+            if not (other.device._lost or source.done()):
+                await line.submit(line.queue.block, other.queue, source.ticket)
+
+    def _fail(self, error: BaseException) -> None:
+        self.failure = Failure.raised(self.command.name, self.command.site, error)
+        if self.line.device._lost:
+            self.failure.received = True  # every waiter hears of that anyway
+        spoil(self.command.writes, self.failure)
+
+    def step(self) -> None:
+        """Run until the job has to wait or is over."""
+        if self._coroutine is None:
+            self._coroutine = self._run()
+        try:
+            signal = self._coroutine.send(None)
+        except StopIteration:
+            self._finish()
+        except BaseException as error:  # Ctrl-C, which must not leave the line stuck
+            self._fail(error)
+            self._finish()
+            raise
+        else:
+            if signal is None:
+                _ready.append(self)
+            else:
+                signal.subscribe(self.wake)
+
+    def _finish(self) -> None:
+        line, stamp = self.line, self.stamp
+        for region, _ in self._temporaries:
+            if region.device is line.device:
+                region.writes[line] = stamp
+        self._temporaries.clear()
+        del self.command, self.waits, self._coroutine  # a handle may keep the job, not its memory
+        if self.failure:
+            line.note_failure(stamp, self.failure)
+        line.backlog.popleft()
+        if line.backlog:
+            _ready.append(line.backlog[0])
+        else:
+            line.direct = not (line.closed or line.device._lost)
+        line.settle(stamp)
+
+    def wake(self) -> None:
+        """Carry on with this job, the head of its backlog, and with whatever that sets free."""
+        _ready.append(self)
+        _pump()
+
+
+@coroutine
+def breathe() -> Generator[None, None, None]:
+    """From a long job, let other jobs and threads have a turn."""
+    yield
+
+
+_BURST = 32
+"""Steps taken in one hold of the lock. The rest is left to the feeder thread."""
+
+_ready: deque[Job] = deque()
+_postponed: deque[Job] = deque()
+_feeder = Workers("backlog", 1)
+_pumping = False
+_feeding = False
+
+
+def _pump() -> None:
+    global _pumping, _feeding
+    if _pumping:
+        return
+    _pumping = True
+    try:
+        for _ in range(_BURST):
+            if not _ready:
+                break
+            _ready.popleft().step()
+    finally:
+        _pumping = False
+        if _ready:
+            _postponed.extend(_ready)
+            _ready.clear()
+            if not _feeding:
+                _feeding = True
+                _feeder.submit(_feed)
+
+
+def _feed() -> None:
+    global _feeding
+    while True:
+        with lock:
+            if not _postponed:
+                _feeding = False
+                return
+            _postponed.popleft().wake()
+        # Python's locks are not fair, so without a real sleep the event loop might never get in.
+        time.sleep(1e-6)

@@ -1,0 +1,103 @@
+"""The runtime's one lock, and the one-shot signal that everything in it waits on."""
+
+import os
+import threading
+from collections.abc import Callable, Generator
+from typing import Generic, TypeVar, cast
+
+from streamrt._support.threads import Workers
+from streamrt.backends.protocol import Callback
+
+T = TypeVar("T")
+
+lock = threading.RLock()
+"""Guards all runtime state. Nothing slow happens under it, and finalisers never take it."""
+os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Signal:
+    """Something that happens once, on any thread.
+
+    A backlog job awaits a signal directly. A task goes through `waiting.park`.
+    """
+
+    __slots__ = ("_callbacks", "fired")
+
+    def __init__(self) -> None:
+        self.fired = False
+        self._callbacks: dict[Callback, None] = {}
+
+    def fire(self) -> None:
+        """Run the callbacks, under the lock. Firing again does nothing."""
+        with lock:
+            self.fired = True
+            callbacks, self._callbacks = self._callbacks, {}
+            for callback in callbacks:
+                callback()
+
+    def subscribe(self, callback: Callback) -> None:
+        """Call back on firing, or now if that is past."""
+        with lock:
+            if self.fired:
+                callback()
+            else:
+                self._callbacks[callback] = None
+
+    def unsubscribe(self, callback: Callback) -> None:
+        """Forget a callback, so that waits which time out do not pile up."""
+        with lock:
+            self._callbacks.pop(callback, None)
+
+    def block(self) -> None:
+        """Block this thread until the signal fires. Ctrl-C interrupts it."""
+        woken = threading.Event()
+        self.subscribe(woken.set)
+        try:
+            woken.wait()
+        finally:
+            self.unsubscribe(woken.set)
+
+    def __await__(self) -> Generator["Signal", None, None]:
+        if not self.fired:
+            yield self
+
+
+FIRED = Signal()
+FIRED.fire()
+
+
+class Errand(Signal, Generic[T]):
+    """A function running on a helper thread. Fires when it has returned or raised."""
+
+    __slots__ = ("_error", "_function", "_value")
+
+    def __init__(self, workers: Workers, function: Callable[[], T]) -> None:
+        super().__init__()
+        self._function = function
+        self._value: T | None = None
+        self._error: BaseException | None = None
+        workers.submit(self._run)
+
+    def _run(self) -> None:
+        try:
+            self._value = self._function()
+        except BaseException as error:
+            self._error = error
+        del self._function
+        self.fire()
+
+    def result(self) -> T:
+        """Return or raise what the function did. Ask once, after the signal has fired."""
+        if self._error is None:
+            return cast("T", self._value)
+        try:
+            raise self._error
+        finally:
+            self._error = None  # its traceback leads back here
+
+
+async def offload(workers: Workers, function: Callable[[], T]) -> T:
+    """From a backlog job, run a function that blocks."""
+    errand = Errand(workers, function)
+    await errand
+    return errand.result()

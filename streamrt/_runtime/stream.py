@@ -1,0 +1,184 @@
+"""Streams: ordered queues of work on one device."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from types import TracebackType
+from typing import Self, final, get_args
+
+from streamrt._model.errors import OverloadError
+from streamrt._model.site import caller
+from streamrt._runtime import ambient, janitor, waiting
+from streamrt._runtime.call import Call
+from streamrt._runtime.device import Device, DeviceLike
+from streamrt._runtime.event import Event
+from streamrt._runtime.line import Line, Ordering, Stamp
+from streamrt._runtime.signals import lock
+from streamrt._runtime.submit import send
+
+MAX_STREAMS = 65_536
+"""How many streams one device may have that are open or still have work."""
+
+_numbers = itertools.count(1)
+
+
+@final
+class Stream:
+    """Commands on one stream run in order; commands on different streams may overlap.
+
+    `ordering` says what happens when a command here touches memory that another stream uses and
+    nothing orders the two: "auto" adds the wait, "strict" raises RaceError, and "manual" does
+    nothing. As in CUDA, a lower `priority` is more urgent.
+
+    `async with` makes the stream and its device current, and at the end drains and closes it.
+    Leaving by an exception does not wait: it stops the stream's loops and drops unstarted work.
+    """
+
+    _line: Line
+
+    def __init__(
+        self,
+        device: DeviceLike | None = None,
+        *,
+        name: str | None = None,
+        priority: int = 0,
+        ordering: Ordering = "auto",
+    ) -> None:
+        if ordering not in get_args(Ordering):
+            raise ValueError(f"ordering must be one of {get_args(Ordering)}, not {ordering!r}")
+        if not isinstance(name, str | None):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        self._priority = operator.index(priority)
+        self._entered = False
+        device = ambient.resolve_device(device)
+        if len(device._lines) >= MAX_STREAMS:
+            raise OverloadError(
+                f"{device} already has {MAX_STREAMS:,} streams; close some, or share a StreamPool"
+            )
+        queue = device._processor.create_queue(max(-(1 << 15), min(self._priority, 1 << 15)))
+        with lock:
+            self._line = Line(device, queue, name or f"stream-{next(_numbers)}", ordering)
+
+    @classmethod
+    def _adopt(cls, line: Line) -> "Stream":
+        stream = cls.__new__(cls)
+        stream._line, stream._priority, stream._entered = line, 0, False
+        return stream
+
+    @property
+    def device(self) -> Device:
+        """The device that runs the stream's work."""
+        return self._line.device
+
+    @property
+    def name(self) -> str:
+        """The name that errors and traces use."""
+        return self._line.name
+
+    @property
+    def priority(self) -> int:
+        """The priority asked for."""
+        return self._priority
+
+    @property
+    def ordering(self) -> Ordering:
+        """The ordering mode."""
+        return self._line.ordering
+
+    @property
+    def closed(self) -> bool:
+        """Whether the stream has stopped taking work."""
+        return self._line.closed
+
+    def record(self) -> Event:
+        """Return a new event at the end of what the stream holds now."""
+        return Event().record(self)
+
+    def call(self, fn: Callable[..., object], *args: object) -> Event:
+        """Run `fn(*args)` in stream order on a helper thread, and return an event for its end.
+
+        Tensor arguments arrive as NumPy arrays, and count as read and written.
+        """
+        line = ambient.line_of(self)
+        return Event._after(send(ambient.recorder() or line, Call(line.device, fn, args, caller())))
+
+    def _end(self) -> tuple[int, Stamp | None]:
+        """Return the last position, and the command there unless it is known to be done."""
+        with lock:
+            line = self._line
+            line.device._check()
+            return line.position, line.pending[-1] if line.pending else None
+
+    def query(self) -> bool:
+        """Return whether all the work so far has finished."""
+        return waiting.query(self._line, *self._end())
+
+    async def drain(self) -> None:
+        """Wait for all the work so far, and raise its first failure that nobody has received."""
+        ambient.refuse_in_capture("drain()")
+        position, last = self._end()
+        await waiting.finished([last] if last else [])
+        waiting.conclude(self._line, position)
+
+    def synchronize(self) -> None:
+        """Like `drain`, but block the thread. For code with no event loop."""
+        position, last = self._end()
+        waiting.block_until_finished(last)
+        waiting.conclude(self._line, position)
+
+    async def throttle(self, max_pending: int) -> None:
+        """Wait until at most `max_pending` of the commands enqueued so far are unfinished."""
+        ambient.refuse_in_capture("throttle()")
+        if operator.index(max_pending) < 0:
+            raise ValueError(f"max_pending must be 0 or more, not {max_pending}")
+        with lock:
+            self.device._check()
+            pending = self._line.unfinished()
+            excess = [pending[-max_pending - 1]] if len(pending) > max_pending else []
+        await waiting.finished(excess)
+
+    def close(self) -> None:
+        """Take no more work. What is enqueued still runs. Repeating it is harmless."""
+        self._refuse_default()
+        self._line.close()
+
+    def _refuse_default(self) -> None:
+        if self._line is self.device._default_line:
+            raise ValueError("a default stream never closes; make it current with StreamGuard")
+
+    async def __aenter__(self) -> Self:
+        ambient.refuse_in_capture("`async with Stream`")
+        ambient.line_of(self)
+        self._refuse_default()
+        if self._entered:
+            raise ValueError(
+                f"stream {self.name!r} already has its `async with`; share it with StreamGuard"
+            )
+        self._entered = True
+        ambient.enter(self, self)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
+    ) -> None:
+        drained = False
+        try:
+            if kind is None:
+                position, last = self._end()
+                await waiting.finished([last] if last else [])
+                drained = True
+                waiting.conclude(self._line, position)
+        finally:
+            ambient.leave(self)
+            with lock:
+                if not drained:
+                    self._line.abandon()
+                self._line.close()
+
+    def __del__(self) -> None:
+        line = getattr(self, "_line", None)
+        if line and not line.closed:
+            janitor.later(line.close)
+
+    def __repr__(self) -> str:
+        return f"<streamrt.Stream {self.name!r} on {self.device}{', closed' * self.closed}>"

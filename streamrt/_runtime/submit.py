@@ -1,0 +1,103 @@
+"""The one way in: every command goes to a capture, or is ordered and then queued."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from streamrt._model.errors import OverloadError
+from streamrt._model.layout import Layout
+from streamrt._model.site import Site
+from streamrt._runtime import ordering
+from streamrt._runtime.command import Command, Launch
+from streamrt._runtime.device import Device
+from streamrt._runtime.job import Job
+from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.ordering import claim
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.signals import lock
+
+MAX_BACKLOG = 100_000
+"""How many commands of one stream may wait for their turn to be submitted."""
+
+
+class Recorder(Protocol):
+    """A capture, which takes commands in place of a line."""
+
+    def accepts(self) -> bool:
+        """Whether the capture is open and the caller is the task that opened it."""
+
+    def record(self, command: Command) -> None:
+        """Add a command."""
+
+    def allocate(self, device: Device, layout: Layout) -> tuple[Region, Lease]:
+        """Return memory for an output of the next command."""
+
+
+def allocate(target: Line | Recorder, device: Device, layout: Layout) -> tuple[Region, Lease]:
+    """Return memory that the next command sent to `target` writes in full."""
+    if isinstance(target, Line):
+        return device._pool.allocate(layout, target)
+    return target.allocate(device, layout)
+
+
+def launch(
+    target: Line | Recorder,
+    plan: Plan,
+    words: Sequence[int],
+    reads: Sequence[Region],
+    writes: Sequence[Region],
+    site: Site,
+) -> None:
+    """Send a kernel. When nothing is in its way, it goes to the device with no job made for it."""
+    if type(target) is Line and plan.kernel is not None:
+        with lock:
+            clear = target.direct
+            for region in reads:
+                if region.may_read is not target:
+                    clear = clear and claim(target, region, False)
+            for region in writes:
+                if region.may_write is not target:
+                    clear = clear and claim(target, region, True)
+            if clear and (ticket := target.queue.launch(plan.kernel, words)):
+                target.ticket = ticket
+                stamp = target.stamp(plan.name, site, ticket)
+                for region in reads:
+                    region.reads[target] = stamp
+                for region in writes:
+                    region.writes[target] = stamp
+                return
+    send(target, Launch(plan, words, reads, writes, site))
+
+
+def send(target: Line | Recorder, command: Command) -> Job | None:
+    """Enqueue a command, or record it."""
+    if isinstance(target, Line):
+        return enqueue(target, command)
+    target.record(command)
+    return None
+
+
+def enqueue(line: Line, command: Command, after: Sequence[Stamp] = ()) -> Job:
+    """Order a command and put it in a line's backlog. If this raises, nothing has changed."""
+    with lock:
+        line.device._check()
+        if line.closed:
+            raise ValueError(f"stream {line.name!r} is closed; make a new Stream")
+        if command.droppable and len(line.backlog) >= MAX_BACKLOG:
+            raise OverloadError(
+                f"stream {line.name!r} has {MAX_BACKLOG:,} commands waiting; let the device catch "
+                "up with `await stream.throttle(max_pending)` as you enqueue"
+            )
+        waits = [*after, *ordering.missing_waits(line, command)]
+        stamp = line.stamp(command.name, command.site, None)
+        job = Job(stamp, command, waits)
+        line.direct = False
+        line.backlog.append(job)
+        try:
+            for source in waits:
+                ordering.add_edge(stamp, source)
+            ordering.commit(stamp, command)
+        finally:
+            if line.backlog[0] is job:
+                job.wake()
+        return job

@@ -1,0 +1,122 @@
+"""How tasks and threads wait for commands."""
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+from typing import TypeVar
+
+from streamrt._runtime import loops, ordering
+from streamrt._runtime.ambient import refuse_in_capture
+from streamrt._runtime.failure import Failure, spoiler
+from streamrt._runtime.job import Job
+from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.regions import Region
+from streamrt._runtime.signals import Errand, Signal, lock
+from streamrt._support.threads import Workers
+
+T = TypeVar("T")
+
+_SPIN = 25e-6
+"""Seconds to poll before parking. A wake-up through another thread costs several times that."""
+
+
+async def park(signal: Signal) -> None:
+    """Wait for a signal from a task. This is always a checkpoint."""
+    loop = loops.running()
+    await (loop.checkpoint() if signal.fired else loop.park(signal))
+
+
+async def in_thread(workers: Workers, function: Callable[[], T]) -> T:
+    """Run a function that blocks. If the task is cancelled, it runs on unheeded."""
+    refuse_in_capture("await")
+    await loops.running().raise_if_cancelled()
+    errand = Errand(workers, function)
+    await park(errand)
+    return errand.result()
+
+
+async def finished(stamps: Sequence[Stamp]) -> None:
+    """Wait for commands to finish. This is always a checkpoint."""
+    loop = loops.running()
+    await loop.checkpoint()
+    for stamp in stamps:
+        line = stamp.line
+        if not (line.device._lost or stamp.done() or _spin(stamp)):
+            with lock:
+                signal = line.finished(stamp)
+            if not signal.fired:
+                await loop.park(signal)
+        line.device._check()
+
+
+def _spin(stamp: Stamp) -> bool:
+    deadline = perf_counter() + _SPIN
+    while stamp.ticket is not None and perf_counter() < deadline:
+        with lock:
+            if stamp.poll():
+                return True
+    return False
+
+
+def block_until_finished(stamp: Stamp | None) -> None:
+    """Block this thread until a command has finished."""
+    refuse_in_capture("synchronize()")
+    if stamp is not None:
+        with lock:
+            signal = stamp.line.finished(stamp)
+        signal.block()
+
+
+def conclude(line: Line, position: int) -> None:
+    """End a wait for a line to reach a position: that orders later work, and raises failures."""
+    with lock:
+        line.device._check()
+        ordering.observe(line, position)
+        line.raise_failure(position)
+
+
+def query(line: Line, position: int, stamp: Stamp | None) -> bool:
+    """Whether a line has reached a position, which `stamp` has unless it is known to be past."""
+    with lock:
+        line.device._check()
+        reached = stamp is None or stamp.poll()
+        line.device._check()
+        if reached:
+            ordering.observe(line, position)
+        return reached
+
+
+async def job_finished(job: Job) -> Failure | None:
+    """Wait for one job, and return its own failure."""
+    await finished([job.stamp])
+    with lock:
+        ordering.observe(job.line, job.stamp.position)
+    return job.failure
+
+
+async def written(region: Region) -> None:
+    """Wait for the writers of a region, and raise if they left it spoiled."""
+    refuse_in_capture("await")
+    region.device._check()
+    with lock:
+        stamps = ordering.writers(region)
+        verdict: list[Failure | None] = []
+        unsettled = [stamp.line.settled(stamp) for stamp in stamps if stamp.ticket is None]
+
+        def judge() -> None:
+            # Any later, and commands enqueued after this wait began could change the answer.
+            if not verdict and all(signal.fired for signal in unsettled):
+                verdict.append(spoiler(region))
+
+        judge()
+        for signal in unsettled:
+            signal.subscribe(judge)
+    try:
+        await finished(stamps)
+    finally:
+        for signal in unsettled:
+            signal.unsubscribe(judge)
+    with lock:
+        for stamp in stamps:
+            ordering.observe(stamp.line, stamp.position)
+    if verdict[0]:
+        raise verdict[0].receive()

@@ -1,0 +1,49 @@
+"""One back end for each device type, made when first asked for."""
+
+import os
+import threading
+from collections.abc import Callable
+from importlib import import_module
+
+from streamrt.backends.protocol import Backend, UnavailableError
+
+_factories: dict[str, Callable[[], Backend]] = {
+    "cuda": lambda: import_module("streamrt.backends.cuda").create(),
+    "cpu": lambda: import_module("streamrt.backends.cpu").create(),
+}
+_made: dict[str, Backend | UnavailableError] = {}
+_lock = threading.RLock()
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def register_backend(type: str, factory: Callable[[], Backend]) -> None:  # noqa: A002
+    """Add a device type. `factory` is called once, on first use, and returns a `Backend`."""
+    if not isinstance(type, str) or not type.isidentifier():
+        raise ValueError(f"a device type is one word, such as 'tpu', not {type!r}")
+    if not callable(factory):
+        raise TypeError(f"factory must be a function that returns the back end, not {factory!r}")
+    with _lock:
+        if type in _factories:
+            raise ValueError(f"a back end is already registered for {type!r}")
+        _factories[type] = factory
+
+
+def types() -> list[str]:
+    """Return the registered device types."""
+    return list(_factories)
+
+
+def lookup(device_type: str) -> Backend:
+    """Return a type's back end, or raise UnavailableError with the reason that there is none."""
+    with _lock:
+        if device_type not in _factories:
+            raise ValueError(f"unknown device type {device_type!r}; use one of {types()}")
+        if device_type not in _made:
+            try:
+                _made[device_type] = _factories[device_type]()
+            except UnavailableError as error:
+                _made[device_type] = error
+        found = _made[device_type]
+    if isinstance(found, UnavailableError):
+        raise UnavailableError(str(found), present=found.present)
+    return found

@@ -1,0 +1,50 @@
+"""Tools for testing programs that use streamrt."""
+
+from typing import Self, final
+
+from streamrt._model.site import Site, caller
+from streamrt._runtime.ambient import line_of, refuse_in_capture
+from streamrt._runtime.command import Command
+from streamrt._runtime.job import Job
+from streamrt._runtime.signals import Signal
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.submit import enqueue
+
+__all__ = ["Gate", "hold"]
+
+
+@final
+class Gate:
+    """Holds a stream until it is released. A `with` block releases it at the end."""
+
+    def __init__(self, opened: Signal) -> None:
+        self._opened = opened
+
+    def release(self) -> None:
+        """Let the stream go on. Any thread may call this, and more than once."""
+        self._opened.fire()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.release()
+
+
+class _Hold(Command):
+    droppable = False
+
+    def __init__(self, site: Site, opened: Signal) -> None:
+        super().__init__("hold", site)
+        self._opened = opened
+
+    async def perform(self, job: Job) -> None:
+        await self._opened
+
+
+def hold(stream: Stream) -> Gate:
+    """Make a stream stand still after the work that it has now, so that a test needs no sleeps."""
+    refuse_in_capture("hold()")
+    opened = Signal()
+    enqueue(line_of(stream), _Hold(caller(), opened))
+    return Gate(opened)
