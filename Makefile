@@ -1,0 +1,56 @@
+# Every target makes .venv and installs what it needs. It takes Python, make and a C++ compiler.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+GPU := $(if $(wildcard /dev/nvidiactl /dev/dxg),.venv/.has-gpu)
+
+.PHONY: build demo test test-large lint bench sanitize clean
+.NOTPARALLEL:
+
+build: build/release/build.ninja
+	@"$(BIN)/cmake" --build build/release
+
+demo: build .venv/.has-examples $(GPU)
+	.venv/bin/python examples/fill_sinks.py $(ARGS)
+
+test: build .venv/.has-test
+	.venv/bin/python -m pytest $(ARGS)
+
+test-large: build .venv/.has-test
+	.venv/bin/python -m pytest -m large $(ARGS)
+
+lint: .venv/.has-lint
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+bench: build .venv/.has-bench $(GPU)
+	.venv/bin/python -m tools.bench $(ARGS)
+
+sanitize: build/thread/build.ninja build/address/build.ninja
+	.venv/bin/cmake --build build/thread
+	build/thread/stress
+	.venv/bin/cmake --build build/address
+	build/address/stress
+
+clean:
+	rm -rf build streamrt/backends/cpu/*.so
+
+build/release/build.ninja: OPTIONS = -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$(BIN)/python"
+build/thread/build.ninja: OPTIONS = -DSRT_SANITIZE=thread
+build/address/build.ninja: OPTIONS = -DSRT_SANITIZE=address,undefined
+build/%/build.ninja: | .venv/.has-build
+	.venv/bin/cmake -S . -B $(@D) -G Ninja -DCMAKE_MAKE_PROGRAM="$(BIN)/ninja" $(OPTIONS)
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+# Install one extra. The package only points at the checkout, where `build` puts the extension.
+.PRECIOUS: .venv/.has-%
+.venv/.has-%: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" \
+		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
+	@touch $@

@@ -1,0 +1,54 @@
+// Running a kernel whole, and the simplest kernel: a copy of bytes.
+
+#include "kernel.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace srt::cpu {
+
+void Kernel::run(const uint64* words) const {
+    uint64 few[max_operands];
+    std::vector<uint64> many(state_size > max_operands ? state_size : 0);
+    uint64* state = many.empty() ? few : many.data();
+    begin(state);
+    run_items(words, state, 0, items);
+    finish(words, state);
+}
+
+namespace {
+
+class Copy final : public Kernel {
+public:
+    Copy(const InstructionSet& isa, int64 bytes) : isa_(isa), bytes_(bytes) {
+        word_count = 2;
+        items = divide_up(bytes, item_bytes);
+        traffic = 2.0 * double(bytes);
+        cost = 10 + traffic / cache_speed;
+    }
+
+    void run_items(const uint64* words, uint64*, int64 first, int64 end) const override {
+        const int64 start = first * item_bytes, length = std::min(end * item_bytes, bytes_) - start;
+        char *source = address(words[0]) + start, *target = address(words[1]) + start;
+        if (traffic < streaming_traffic) {
+            std::memmove(target, source, length);
+        } else {
+            call(isa_.stream(1), {target, 0, 1}, {source, 0, 1}, length);
+            isa_.fence();
+        }
+    }
+
+private:
+    static constexpr int64 item_bytes = 4096;
+    const InstructionSet& isa_;
+    int64 bytes_;
+};
+
+}  // namespace
+
+KernelPtr make_copy(const InstructionSet& isa, int64 bytes) {
+    require(bytes > 0, "a copy needs at least one byte");
+    return std::make_shared<Copy>(isa, bytes);
+}
+
+}  // namespace srt::cpu

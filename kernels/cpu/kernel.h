@@ -1,0 +1,75 @@
+// Kernels as the queues see them: immutable, and divisible into items that any thread may run.
+
+#pragma once
+
+#include <bit>
+#include <memory>
+#include <stdexcept>
+
+#include "specs.h"
+
+namespace srt::cpu {
+
+static_assert(std::endian::native == std::endian::little, "scalars are read from inside words");
+
+class Kernel {
+public:
+    virtual ~Kernel() = default;
+
+    int word_count = 0;
+    int64 items = 1;
+    // The bytes that one launch reads and writes.
+    double traffic = 0;
+    // A guess at the nanoseconds that one core takes, with the data in its cache.
+    double cost = 0;
+    // The number of words through which the items of one launch combine their results.
+    int64 state_size = 0;
+
+    // Do a whole launch on this thread.
+    virtual void run(const uint64* words) const;
+
+    // Or do it in parts, which may run at the same time and in any order.
+    virtual void begin(uint64* /*state*/) const {}
+    virtual void run_items(const uint64* words, uint64* state, int64 first, int64 end) const = 0;
+    virtual void finish(const uint64* /*words*/, uint64* /*state*/) const {}
+};
+
+using KernelPtr = std::shared_ptr<const Kernel>;
+
+// Return what this processor runs, best last.
+std::vector<const InstructionSet*> instruction_sets();
+
+// These throw std::invalid_argument for a spec that makes no sense.
+KernelPtr make_map(const InstructionSet&, const MapSpec&);
+KernelPtr make_reduce(const InstructionSet&, const ReduceSpec&);
+KernelPtr make_pack(const InstructionSet&, DType, int64 count, int precision, bool is_signed);
+KernelPtr make_unpack(const InstructionSet&, int64 count, int precision, bool is_signed);
+// Its words are the source and the target.
+KernelPtr make_copy(const InstructionSet&, int64 bytes);
+
+// For those who write kernels
+
+// Bytes that a core moves in a nanosecond, to or from its second-level cache.
+constexpr double cache_speed = 64;
+// From this much traffic on, an output would leave the caches before anyone read it.
+constexpr double streaming_traffic = 32 << 20;
+
+inline int64 divide_up(int64 a, int64 b) { return (a + b - 1) / b; }
+inline int64 round_up(int64 a, int64 b) { return divide_up(a, b) * b; }
+inline char* address(uint64 word) { return reinterpret_cast<char*>(word); }
+template <class T> char* bytes_of(const T* data) {
+    return reinterpret_cast<char*>(const_cast<T*>(data));
+}
+
+inline void require(bool condition, const char* complaint) {
+    if (!condition) throw std::invalid_argument(complaint);
+}
+
+// Call a row function that has one source.
+inline void call(RowFunction function, Rows result, Rows source, int64 width, int64 height = 1) {
+    static constexpr uint8 args[] = {0, 1};
+    const Rows slots[] = {result, source};
+    function(slots, args, width, height);
+}
+
+}  // namespace srt::cpu

@@ -1,0 +1,82 @@
+// Choosing the two dimensions of a Map that its tiles span.
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "map_plan.h"
+
+namespace srt::cpu {
+namespace {
+
+std::vector<Axis> axes_of(const MapSpec& spec) {
+    std::vector<Axis> axes;
+    for (size_t dim = 0; dim < spec.shape.size(); ++dim) {
+        if (spec.shape[dim] == 1) continue;
+        Axis& axis = axes.emplace_back(Axis{spec.shape[dim], {}});
+        for (const Input& in : spec.inputs) axis.strides.push_back(in.strides ? (*in.strides)[dim] : 0);
+        for (const Output& out : spec.outputs) axis.strides.push_back(out.fold ? 0 : out.strides[dim]);
+    }
+    return axes;
+}
+
+// Return the axis along which an operand is densest, or -1 if it is the same everywhere.
+int densest(const std::vector<Axis>& axes, size_t operand) {
+    int best = -1;
+    for (int i = 0; i < int(axes.size()); ++i) {
+        const int64 stride = std::abs(axes[i].strides[operand]);
+        if (stride != 0 && (best < 0 || stride <= std::abs(axes[best].strides[operand]))) best = i;
+    }
+    return best;
+}
+
+Axis take(std::vector<Axis>& axes, int index) {
+    Axis axis = std::move(axes[index]);
+    axes.erase(axes.begin() + index);
+    return axis;
+}
+
+int smallest_size(const MapSpec& spec) {
+    int size = 8;
+    for (const Input& input : spec.inputs) size = std::min(size, size_of(input.dtype));
+    for (const Step& step : spec.steps) size = std::min(size, size_of(step.dtype));
+    for (const Output& output : spec.outputs) {
+        if (output.fold) size = std::min(size, size_of(output.dtype));
+    }
+    return size;
+}
+
+}  // namespace
+
+Geometry arrange(const InstructionSet& isa, const MapSpec& spec) {
+    const size_t operands = spec.inputs.size() + spec.outputs.size();
+    const Axis single{1, Extents(operands, 0)};
+    Geometry geometry{axes_of(spec), single, single, false, false};
+    std::vector<Axis>& axes = geometry.outer;
+    if (axes.empty()) return geometry;
+
+    // Columns follow an output if there is one, since scattering costs more than gathering.
+    int columns = -1;
+    for (size_t operand = operands; operand-- > 0 && columns < 0;) columns = densest(axes, operand);
+    geometry.columns = take(axes, columns < 0 ? int(axes.size()) - 1 : columns);
+    if (axes.empty()) return geometry;
+
+    int rows = int(axes.size()) - 1;
+    for (size_t operand = 0; operand < operands && !geometry.transposed; ++operand) {
+        const int other = densest(axes, operand);
+        if (other >= 0 &&
+            std::abs(axes[other].strides[operand]) < std::abs(geometry.columns.strides[operand])) {
+            rows = other;
+            geometry.transposed = true;
+        }
+    }
+    if (axes[rows].length * geometry.columns.length < 64) {
+        // Tiles this small would be all overhead.
+        const auto shorter = [](const Axis& a, const Axis& b) { return a.length < b.length; };
+        rows = int(std::max_element(axes.begin(), axes.end(), shorter) - axes.begin());
+    }
+    geometry.rows = take(axes, rows);
+    geometry.flat = geometry.columns.length * smallest_size(spec) < isa.vector_bytes;
+    return geometry;
+}
+
+}  // namespace srt::cpu

@@ -1,0 +1,122 @@
+// What the row functions share: loops that compilers turn into whole vectors.
+
+#pragma once
+
+#include "../rows.h"
+
+// SRT_LANES marks a loop of constant length whose iterations are independent. It must reach the
+// vectoriser as a loop, because an unrolled one is often left scalar.
+#ifdef __clang__
+#define SRT_LANES _Pragma("clang loop vectorize(assume_safety) interleave(disable) unroll(disable)")
+#else
+#define SRT_LANES _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#endif
+
+#define SRT_INLINE_LAMBDA __attribute__((always_inline))
+
+namespace srt::cpu::SRT_ISA {
+
+RowFunction extreme(Op, DType, int arity);
+RowFunction elementwise(Op, DType);
+RowFunction cast_rows(DType to, DType from);
+RowFunction move(int element_size);
+RowFunction stream(int element_size);
+void fence();
+Reducer reducer(Reduction, DType source, DType accumulator);
+RowFunction minmax_along(DType);
+void pack(const double* source, int64 count, const Planes&);
+void unpack(float* target, int64 count, const Planes&);
+
+namespace {
+
+#if defined(__AVX512BW__)
+constexpr int vector_bytes = 64;
+#elif defined(__AVX2__)
+constexpr int vector_bytes = 32;
+#else
+constexpr int vector_bytes = 16;
+#endif
+
+// Call `function` with an element of the type that `dtype` names.
+template <class Function> auto with_type(DType dtype, Function function) {
+    switch (dtype) {
+        case DType::boolean: return function(boolean{});
+        case DType::int8: return function(int8{});
+        case DType::int16: return function(int16{});
+        case DType::int32: return function(int32{});
+        case DType::int64: return function(int64{});
+        case DType::uint8: return function(uint8{});
+        case DType::uint16: return function(uint16{});
+        case DType::uint32: return function(uint32{});
+        case DType::uint64: return function(uint64{});
+        case DType::float16: return function(float16{});
+        case DType::bfloat16: return function(bfloat16{});
+        case DType::float32: return function(float32{});
+        default: return function(float64{});
+    }
+}
+
+// Integers that differ only in sign share a function wherever they give the same bits.
+template <class T, bool = is_signed_integer<T>> struct SignlessOf { using Type = T; };
+template <class T> struct SignlessOf<T, true> { using Type = Bits<T>; };
+template <class T> using Signless = typename SignlessOf<T>::Type;
+
+// Integers in the order of the elements. NaN wins: it is on top for a maximum, else at the bottom.
+template <bool ForMaximum, class T> SRT_INLINE auto to_key(T x) {
+    if constexpr (is_float<T>) return rank<ForMaximum>(x);
+    else if constexpr (is_same<T, boolean>) return uint8(x);
+    else return x;
+}
+
+template <bool ForMaximum, class T, class Key> SRT_INLINE T from_key(Key key) {
+    if constexpr (is_float<T>) return from_rank<ForMaximum, T>(key);
+    else return cast<T>(key);
+}
+
+template <bool Maximum, class T> SRT_INLINE T pick(T a, T b) {
+    if constexpr (Maximum) return maximum(a, b);
+    else return minimum(a, b);
+}
+
+template <int... I> struct Indices {};
+template <int Count, int... I> struct CountTo : CountTo<Count - 1, Count - 1, I...> {};
+template <int... I> struct CountTo<0, I...> { using Type = Indices<I...>; };
+
+template <class Rule, class Out, class In, int... I>
+SRT_INLINE void apply(const Rows* slots, const uint8* args, int64 width, int64 height,
+                      Indices<I...>) {
+    constexpr int64 lanes = vector_bytes / (sizeof(In) < sizeof(Out) ? sizeof(In) : sizeof(Out));
+    char* out = slots[args[0]].data;
+    const char* in[] = {slots[args[I + 1]].data...};
+    const int64 out_pitch = slots[args[0]].pitch, in_pitch[] = {slots[args[I + 1]].pitch...};
+    const auto compute = [&](int64 at) SRT_INLINE_LAMBDA {
+        reinterpret_cast<Out*>(out)[at] = Rule::of(reinterpret_cast<const In*>(in[I])[at]...);
+    };
+
+    if (width < lanes) {
+        for (; height > 0; --height, out += out_pitch, ((in[I] += in_pitch[I]), ...)) {
+            for (int64 column = 0; column < width; ++column) {
+                compute(column);
+                asm volatile("");  // Vectors would only make this loop longer to compile.
+            }
+        }
+        return;
+    }
+    const int64 last = width - lanes;
+    for (; height > 0; --height, out += out_pitch, ((in[I] += in_pitch[I]), ...)) {
+        for (int64 column = 0; column < width; column += lanes) {
+            const int64 start = minimum(column, last);
+            SRT_LANES
+            for (int64 lane = 0; lane < lanes; ++lane) compute(start + lane);
+        }
+    }
+}
+
+// The row function that applies `Rule::of` to `Arity` sources.
+template <class Rule, class Out, class In, int Arity>
+void map_rows(const Rows* slots, const uint8* args, int64 width, int64 height) {
+    apply<Rule, Out, In>(slots, args, width, height, typename CountTo<Arity>::Type{});
+}
+
+}  // namespace
+}  // namespace srt::cpu::SRT_ISA

@@ -1,0 +1,188 @@
+// Copies between layouts: contiguous, broadcast, reversed, transposed or anything else.
+
+#include "lanes.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace srt::cpu::SRT_ISA {
+namespace {
+
+template <class T, int Bytes> struct VectorOf {
+    typedef T Type __attribute__((vector_size(Bytes)));
+    typedef T Unaligned __attribute__((vector_size(Bytes), aligned(1)));
+};
+
+template <class T, int Bytes> SRT_INLINE typename VectorOf<T, Bytes>::Type load(const char* from) {
+    return *reinterpret_cast<const typename VectorOf<T, Bytes>::Unaligned*>(from);
+}
+
+template <class T, int Bytes> SRT_INLINE void store(char* to, typename VectorOf<T, Bytes>::Type v) {
+    *reinterpret_cast<typename VectorOf<T, Bytes>::Unaligned*>(to) = v;
+}
+
+template <int Bytes> SRT_INLINE void copy_vector(char* to, const char* from) {
+    store<uint8, Bytes>(to, load<uint8, Bytes>(from));
+}
+
+// Copy rows of `bytes` with the widest vectors that fit in them.
+template <int Bytes = vector_bytes>
+SRT_INLINE void copy_rows(Rows to, Rows from, int64 bytes, int64 height) {
+    if constexpr (Bytes > 1) {
+        if (bytes < Bytes) return copy_rows<Bytes / 2>(to, from, bytes, height);
+    }
+    const int64 last = bytes - Bytes;
+    for (; height > 0; --height, to.data += to.pitch, from.data += from.pitch) {
+        copy_vector<Bytes>(to.data, from.data);
+        if constexpr (Bytes == vector_bytes) {
+            // A store that straddles two cache lines costs more than such a load.
+            for (int64 at = Bytes - uint64(to.data) % Bytes; at < last; at += Bytes) {
+                copy_vector<Bytes>(to.data + at, from.data + at);
+            }
+        }
+        copy_vector<Bytes>(to.data + last, from.data + last);
+    }
+}
+
+// Fill contiguous rows from ones with a step of `Stride` elements, which a constant lets vectorise.
+template <class T, int Stride> void gather_rows(Rows to, Rows from, int64 width, int64 height) {
+    for (; height > 0; --height, to.data += to.pitch, from.data += from.pitch) {
+        T* __restrict out = reinterpret_cast<T*>(to.data);
+        const T* __restrict in = reinterpret_cast<const T*>(from.data);
+        for (int64 column = 0; column < width; ++column) out[column] = in[column * Stride];
+    }
+}
+
+template <class T> void move_singly(Rows to, Rows from, int64 width, int64 height) {
+    if (width < 8 && height > width) {
+        return move_singly<T>({to.data, to.step, to.pitch}, {from.data, from.step, from.pitch},
+                              height, width);
+    }
+    for (; height > 0; --height, to.data += to.pitch, from.data += from.pitch) {
+#pragma GCC unroll 4
+        for (int64 column = 0; column < width; ++column) {
+            *reinterpret_cast<T*>(to.data + column * to.step) =
+                *reinterpret_cast<const T*>(from.data + column * from.step);
+        }
+    }
+}
+
+// Interleave the lower halves of two vectors, or the upper ones.
+template <int Upper, class Vector, int... I>
+SRT_INLINE Vector zip(Vector a, Vector b, Indices<I...>) {
+    constexpr int count = sizeof...(I);
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (Upper * count / 2 + I / 2 + I % 2 * count)...);
+#else
+    return __builtin_shuffle(a, b, Vector{(Upper * count / 2 + I / 2 + I % 2 * count)...});
+#endif
+}
+
+// Copy contiguous columns to contiguous rows, in squares that are turned over in registers.
+template <class T> void transpose(Rows to, Rows from, int64 width, int64 height) {
+    constexpr int side = 16 / sizeof(T);
+    constexpr typename CountTo<side>::Type lanes;
+    for (int64 column = 0; column < width; column += side) {
+        const int64 left = minimum(column, width - side);
+        for (int64 row = 0; row < height; row += side) {
+            const int64 top = minimum(row, height - side);
+            typename VectorOf<T, 16>::Type square[side], zipped[side];
+#pragma GCC unroll 16
+            for (int i = 0; i < side; ++i) {
+                square[i] = load<T, 16>(from.data + (left + i) * from.step + top * from.pitch);
+            }
+#pragma GCC unroll 4
+            for (int done = 1; done < side; done *= 2) {
+#pragma GCC unroll 8
+                for (int i = 0; i < side / 2; ++i) {
+                    zipped[2 * i] = zip<0>(square[i], square[i + side / 2], lanes);
+                    zipped[2 * i + 1] = zip<1>(square[i], square[i + side / 2], lanes);
+                }
+#pragma GCC unroll 16
+                for (int i = 0; i < side; ++i) square[i] = zipped[i];
+            }
+#pragma GCC unroll 16
+            for (int i = 0; i < side; ++i) {
+                store<T, 16>(to.data + (top + i) * to.pitch + left * to.step, square[i]);
+            }
+        }
+    }
+}
+
+template <class T> void move_rows(const Rows* slots, const uint8* args, int64 width, int64 height) {
+    constexpr int64 size = sizeof(T), side = 16 / size;
+    const Rows to = slots[args[0]], from = slots[args[1]];
+    if (to.step == size && from.step == size) return copy_rows(to, from, width * size, height);
+    if (width >= side && height >= side) {
+        if (to.step == size && from.pitch == size && from.step != 0) {
+            return transpose<T>(to, from, width, height);
+        }
+        if (to.pitch == size && from.step == size) {
+            return transpose<T>({to.data, to.step, size}, {from.data, size, from.pitch}, height,
+                                width);
+        }
+    }
+    if (to.step == size && width >= 8) {
+        switch (from.step) {
+            case 0: return gather_rows<T, 0>(to, from, width, height);
+            case -size: return gather_rows<T, -1>(to, from, width, height);
+            case 2 * size: return gather_rows<T, 2>(to, from, width, height);
+            case 3 * size: return gather_rows<T, 3>(to, from, width, height);
+            case 4 * size: return gather_rows<T, 4>(to, from, width, height);
+        }
+    }
+    move_singly<T>(to, from, width, height);
+}
+
+SRT_INLINE void stream_vector(char* to, const char* from) {
+#if defined(__AVX512BW__)
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), _mm512_loadu_si512(from));
+#elif defined(__AVX2__)
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(load<uint8, 32>(from)));
+#elif defined(__SSE2__)
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to), __m128i(load<uint8, 16>(from)));
+#else
+    copy_vector<vector_bytes>(to, from);  // Arm cores notice a stream by themselves.
+#endif
+}
+
+template <class T>
+void stream_rows(const Rows* slots, const uint8* args, int64 width, int64 height) {
+    Rows to = slots[args[0]], from = slots[args[1]];
+    const int64 bytes = width * int64(sizeof(T));
+    for (; height > 0; --height, to.data += to.pitch, from.data += from.pitch) {
+        int64 at = minimum(int64(-uint64(to.data) % cache_line), bytes);
+        if (at > 0) copy_rows(to, from, at, 1);
+        for (; at + cache_line <= bytes; at += cache_line) {
+            for (int part = 0; part < cache_line; part += vector_bytes) {
+                stream_vector(to.data + at + part, from.data + at + part);
+            }
+        }
+        if (at < bytes) copy_rows({to.data + at, 0, 0}, {from.data + at, 0, 0}, bytes - at, 1);
+    }
+}
+
+}  // namespace
+
+RowFunction move(int size) {
+    return size == 1   ? move_rows<uint8>
+           : size == 2 ? move_rows<uint16>
+           : size == 4 ? move_rows<uint32>
+                       : move_rows<uint64>;
+}
+
+RowFunction stream(int size) {
+    return size == 1   ? stream_rows<uint8>
+           : size == 2 ? stream_rows<uint16>
+           : size == 4 ? stream_rows<uint32>
+                       : stream_rows<uint64>;
+}
+
+void fence() {
+#ifdef __SSE2__
+    _mm_sfence();
+#endif
+}
+
+}  // namespace srt::cpu::SRT_ISA

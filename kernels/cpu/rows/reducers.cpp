@@ -1,0 +1,187 @@
+// Minima, maxima and sums of rows and of columns.
+
+#include "lanes.h"
+
+namespace srt::cpu::SRT_ISA {
+namespace {
+
+template <bool Maximum, class T> SRT_INLINE T worst() {
+    if constexpr (is_same<T, boolean>) {
+        return boolean(!Maximum);
+    } else if constexpr (is_float<T>) {
+        constexpr Bits<T> infinity = magnitude_bits<T> & ~fraction_bits<T>;
+        return from_bits<T>(Maximum ? infinity | sign_bit<T> : infinity);
+    } else {
+        constexpr Bits<T> lowest = is_signed_integer<T> ? sign_bit<T> : 0;
+        return T(Maximum ? lowest : ~lowest);
+    }
+}
+
+// Fold a rectangle into the minimum at `least`, the maximum at `most`, or both.
+template <bool Low, bool High, class T>
+SRT_INLINE void find_extremes(T* least, T* most, Rows in, int64 width, int64 height) {
+    constexpr int64 lanes = vector_bytes / sizeof(T);
+    auto low = to_key<false>(*least), high = to_key<true>(*most);
+    if (width < lanes) {
+        for (; height > 0; --height, in.data += in.pitch) {
+            const T* row = reinterpret_cast<const T*>(in.data);
+            for (int64 column = 0; column < width; ++column) {
+                low = minimum(low, to_key<false>(row[column]));
+                high = maximum(high, to_key<true>(row[column]));
+            }
+        }
+    } else {
+        alignas(vector_bytes) decltype(low) lows[lanes], highs[lanes];
+        SRT_LANES
+        for (int64 lane = 0; lane < lanes; ++lane) lows[lane] = low, highs[lane] = high;
+        for (; height > 0; --height, in.data += in.pitch) {
+            int64 column = 0;
+            do {
+                const T* part = reinterpret_cast<T*>(in.data) + minimum(column, width - lanes);
+                SRT_LANES
+                for (int64 lane = 0; lane < lanes; ++lane) {
+                    if (Low) lows[lane] = minimum(lows[lane], to_key<false>(part[lane]));
+                    if (High) highs[lane] = maximum(highs[lane], to_key<true>(part[lane]));
+                }
+            } while ((column += lanes) < width);
+        }
+        SRT_LANES
+        for (int64 lane = 0; lane < lanes; ++lane) {
+            low = minimum(low, lows[lane]);
+            high = maximum(high, highs[lane]);
+        }
+    }
+    if (Low) *least = from_key<false, T>(low);
+    if (High) *most = from_key<true, T>(high);
+}
+
+template <bool Low, bool High, class T>
+void extremes_along(const Rows* slots, const uint8* args, int64 width, int64 height) {
+    Rows least = slots[args[0]], most = slots[args[Low && High ? 2 : 0]], in = slots[args[1]];
+    const int64 together = least.pitch == 0 ? height : 1;
+    for (int64 row = 0; row < height; row += together) {
+        find_extremes<Low, High>(reinterpret_cast<T*>(least.data + row * least.pitch),
+                                 reinterpret_cast<T*>(most.data + row * most.pitch),
+                                 {in.data + row * in.pitch, in.pitch, in.step}, width, together);
+    }
+}
+
+// The number of lanes is the same for every instruction set, so float sums are too.
+template <class Sum, class Lane, class T>
+SRT_INLINE Sum add_up(Rows in, int64 width, int64 height) {
+    constexpr int64 lanes = sizeof(T) == 1 ? 64 : 32;
+    if (width < lanes && height == 1) {
+        const T* row = reinterpret_cast<const T*>(in.data);
+        Sum sum = 0;
+        for (int64 column = 0; column < width; ++column) sum += cast<Sum>(row[column]);
+        return sum;
+    }
+    alignas(vector_bytes) Lane sums[lanes];
+    SRT_LANES
+    for (int64 lane = 0; lane < lanes; ++lane) sums[lane] = 0;
+    for (; height > 0; --height, in.data += in.pitch) {
+        const T* row = reinterpret_cast<const T*>(in.data);
+        int64 left = width;
+        for (; left >= lanes; left -= lanes, row += lanes) {
+            SRT_LANES
+            for (int64 lane = 0; lane < lanes; ++lane) sums[lane] += cast<Lane>(row[lane]);
+        }
+        for (int64 lane = 0; lane < left; ++lane) sums[lane] += cast<Lane>(row[lane]);
+    }
+    Sum sum = 0;
+    if constexpr (is_float<Sum>) {
+        SRT_LANES
+        for (int64 lane = 0; lane < 8; ++lane) {
+            sums[lane] = (sums[lane] + sums[lane + 8]) + (sums[lane + 16] + sums[lane + 24]);
+        }
+        sum = ((sums[0] + sums[1]) + (sums[2] + sums[3])) +
+              ((sums[4] + sums[5]) + (sums[6] + sums[7]));
+    } else {
+        for (int64 lane = 0; lane < lanes; ++lane) sum += Sum(sums[lane]);
+    }
+    return sum;
+}
+
+template <class Sum, class T>
+void sum_along(const Rows* slots, const uint8* args, int64 width, int64 height) {
+    const Rows sums = slots[args[0]], in = slots[args[1]];
+    const int64 together = sums.pitch == 0 ? height : 1;
+    for (int64 row = 0; row < height; row += together) {
+        const Rows part{in.data + row * in.pitch, in.pitch, in.step};
+        Sum& sum = *reinterpret_cast<Sum*>(sums.data + row * sums.pitch);
+        // No tile is large enough for small integers to overflow a 32-bit lane.
+        if constexpr (!is_float<Sum> && sizeof(T) <= 2) {
+            sum += add_up<Sum, int32, T>(part, width, together);
+        } else {
+            sum += add_up<Sum, Sum, T>(part, width, together);
+        }
+    }
+}
+
+template <bool Maximum> struct Best {
+    template <class T> SRT_INLINE T of(T a, T b) { return pick<Maximum>(a, b); }
+};
+
+struct Total {
+    template <class T> SRT_INLINE T of(T a, T b) { return a + b; }
+};
+
+// Four rows at a time spare three loads and stores of each accumulator.
+template <class Rule, class Result, class T>
+void across(const Rows* slots, const uint8* args, int64 width, int64 height) {
+    Result* __restrict results = reinterpret_cast<Result*>(slots[args[0]].data);
+    Rows in = slots[args[1]];
+    const auto at = [&](int64 row, int64 column) SRT_INLINE_LAMBDA {
+        return cast<Result>(reinterpret_cast<const T*>(in.data + row * in.pitch)[column]);
+    };
+    for (; height >= 4; height -= 4, in.data += 4 * in.pitch) {
+#pragma GCC ivdep
+        for (int64 i = 0; i < width; ++i) {
+            const Result four =
+                Rule::of(Rule::of(at(0, i), at(1, i)), Rule::of(at(2, i), at(3, i)));
+            results[i] = Rule::of(results[i], four);
+        }
+    }
+    for (; height > 0; --height, in.data += in.pitch) {
+#pragma GCC ivdep
+        for (int64 i = 0; i < width; ++i) results[i] = Rule::of(results[i], at(0, i));
+    }
+}
+
+template <bool Maximum, class T> Reducer extreme_reducer() {
+    return {extremes_along<!Maximum, Maximum, T>, across<Best<Maximum>, T, T>,
+            to_bits(worst<Maximum, T>())};
+}
+
+template <class Sum, class T> Reducer sum_reducer() {
+    return {sum_along<Sum, T>, across<Total, Sum, T>, 0};
+}
+
+}  // namespace
+
+Reducer reducer(Reduction op, DType source, DType accumulator) {
+    return with_type(source, [=]<class T>(T) -> Reducer {
+        if (op != Reduction::sum) {
+            if (source != accumulator) return {};
+            return op == Reduction::max ? extreme_reducer<true, T>() : extreme_reducer<false, T>();
+        }
+        if constexpr (!is_float<T>) {
+            if (accumulator == DType::int64 || accumulator == DType::uint64) {
+                return sum_reducer<uint64, T>();
+            }
+        }
+        if constexpr (is_same<T, bfloat16> || is_same<T, float>) {
+            if (accumulator == DType::float32) return sum_reducer<float, T>();
+        }
+        if constexpr (is_same<T, float> || is_same<T, double>) {
+            if (accumulator == DType::float64) return sum_reducer<double, T>();
+        }
+        return {};
+    });
+}
+
+RowFunction minmax_along(DType dtype) {
+    return with_type(dtype, []<class T>(T) -> RowFunction { return extremes_along<true, true, T>; });
+}
+
+}  // namespace srt::cpu::SRT_ISA

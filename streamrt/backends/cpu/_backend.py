@@ -1,0 +1,99 @@
+"""The logical devices, which share their threads and their memory."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+
+from streamrt._model.errors import OutOfMemoryError
+from streamrt._model.specs import Spec
+from streamrt.backends.cpu import _machine, _native
+from streamrt.backends.cpu._callbacks import Callbacks
+from streamrt.backends.cpu._lowering import lower_spec
+from streamrt.backends.cpu._queue import CpuQueue
+from streamrt.backends.protocol import Processor, Queue
+
+DEVICES = 8
+
+
+class CpuProcessor:
+    """The machine. Every logical device is this same processor; the runtime tells them apart."""
+
+    host_addressable = True
+
+    def __init__(self, isa: _native.InstructionSet, threads: int) -> None:
+        self.name = _machine.model()
+        self.capacity = _machine.memory()
+        self._isa = isa
+        self._memory = _native.Memory(self.capacity)
+        self._pool = _native.Pool(threads)
+        self._callbacks = Callbacks()
+
+    def create_queue(self, priority: int) -> Queue:
+        queue = _native.Queue(self._pool, max(-(2**63), min(priority, 2**63 - 1)))
+        return CpuQueue(queue, self._isa, self._callbacks)
+
+    def allocate(self, nbytes: int) -> int:
+        if nbytes <= self.capacity and (address := self._memory.allocate(nbytes)):
+            return address
+        raise self._out_of_memory(nbytes)
+
+    def free(self, address: int, nbytes: int) -> None:
+        self._memory.free(address, nbytes)
+
+    allocate_host = allocate
+    free_host = free
+
+    def reserve(self, nbytes: int) -> None:
+        # Allocating never blocks here, so there is nothing to get ready.
+        if self._memory.used + nbytes > self.capacity:
+            raise self._out_of_memory(nbytes)
+
+    def find(self, spec: Spec) -> object:
+        return lower_spec(self._isa, spec)
+
+    load = find
+
+    def connect(self, origin: Processor) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        self._pool.shutdown()
+        self._callbacks.shutdown()
+
+    def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"cannot allocate {nbytes:,} bytes on the CPU, where tensors hold"
+            f" {self._memory.used:,} of the {self.capacity:,} bytes that this process may use;"
+            " drop some tensors or work in smaller pieces"
+        )
+
+
+class CpuBackend:
+    """Eight logical devices, so that programs for several devices run on any machine."""
+
+    def __init__(self) -> None:
+        self._isa = _machine.instruction_set()
+        self._threads = _machine.threads()
+        self._lock = threading.Lock()
+        self._processor: CpuProcessor | None = None
+        self._process = 0
+
+    def count(self) -> int:
+        return DEVICES
+
+    def describe(self) -> Mapping[str, str]:
+        return {"instruction set": self._isa.name, "threads": str(self._threads)}
+
+    def describe_device(self, index: int) -> str:
+        return f"{_machine.model()}, {_machine.memory() / 2**30:.1f} GiB"
+
+    def open(self, index: int, on_lost: Callable[[Exception], object]) -> Processor:
+        with self._lock:
+            if self._processor is None or self._process != os.getpid():
+                self._processor = CpuProcessor(self._isa, self._threads)
+                self._process = os.getpid()
+            return self._processor
+
+    def shutdown(self) -> None:
+        if self._processor is not None and self._process == os.getpid():
+            self._processor.shutdown()

@@ -1,0 +1,80 @@
+"""Specs and programs, restated for the native code."""
+
+from typing import cast
+from weakref import WeakKeyDictionary
+
+from streamrt._model import dtypes
+from streamrt._model.program import Block, Branch, Invoke, Loop, Program
+from streamrt._model.specs import Fold, Map, Pack, Reduce, Spec, Unpack
+from streamrt.backends.cpu import _native
+
+_DTYPES = {dtype: _native.DType[dtype.name] for dtype in dtypes.ALL}
+_MOST_ROUNDS = 2**64 - 1
+
+_programs: WeakKeyDictionary[Program, _native.Program] = WeakKeyDictionary()
+
+
+def lower_spec(isa: _native.InstructionSet, spec: Spec) -> _native.Kernel:
+    """Plan a kernel, which takes microseconds because its row functions are compiled already."""
+    match spec:
+        case Map():
+            return isa.map(
+                spec.shape,
+                [(_DTYPES[source.dtype], source.strides) for source in spec.inputs],
+                [(step.op, step.values, _DTYPES[step.dtype]) for step in spec.steps],
+                [
+                    (output.value, (), output.op, _DTYPES[output.dtype])
+                    if isinstance(output, Fold)
+                    else (output.value, output.strides, None, _DTYPES[spec.dtype_of(output.value)])
+                    for output in spec.outputs
+                ],
+            )
+        case Reduce():
+            return isa.reduce(
+                spec.op,
+                _DTYPES[spec.dtype],
+                _DTYPES[spec.accumulator],
+                _DTYPES[spec.result],
+                spec.kept,
+                spec.kept_strides,
+                spec.reduced,
+                spec.reduced_strides,
+                spec.output_strides,
+            )
+        case Pack():
+            return isa.pack(_DTYPES[spec.dtype], spec.count, spec.precision, spec.signed)
+        case Unpack():
+            return isa.unpack(spec.count, spec.precision, spec.signed)
+
+
+def lower_program(program: Program) -> _native.Program:
+    """Flatten a program, once for as long as it lives."""
+    native = _programs.get(program)
+    if native is None:
+        native = _native.Program(program.blocks)
+        _emit(native, program.root)
+        _programs[program] = native
+    return native
+
+
+def _emit(native: _native.Program, node: Block | Invoke | Loop | Branch) -> None:
+    match node:
+        case Invoke():
+            native.invoke(cast(_native.Kernel, node.kernel), node.words)
+        case Block():
+            native.enter(node.number)
+            for child in node.nodes:
+                _emit(native, child)
+        case Loop():
+            native.begin_loop()
+            _emit(native, node.test)
+            rounds = _MOST_ROUNDS if node.max_rounds is None else min(node.max_rounds, _MOST_ROUNDS)
+            native.test_loop(node.condition, rounds)
+            _emit(native, node.body)
+            native.end()
+        case Branch():
+            native.begin_branch(node.condition)
+            _emit(native, node.then)
+            native.otherwise()
+            _emit(native, node.otherwise)
+            native.end()

@@ -1,0 +1,72 @@
+"""The protocol's queue, over a native one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from streamrt._model.program import Outcome, Program
+from streamrt.backends.cpu import _native
+from streamrt.backends.cpu._callbacks import Callbacks
+from streamrt.backends.cpu._lowering import lower_program
+from streamrt.backends.protocol import Callback, Processor, Queue, Run, Timestamp
+
+
+@dataclass(frozen=True, slots=True)
+class CpuTimestamp:
+    """A reading of the steady clock, taken in queue order."""
+
+    ticket: int
+    reading: _native.Timestamp
+
+    def since(self, earlier: Timestamp) -> float:
+        start = cast(CpuTimestamp, earlier).reading
+        return (self.reading.nanoseconds - start.nanoseconds) / 1e9
+
+
+class CpuQueue:
+    """The frequent calls are the native queue's own methods, with no Python frame in between."""
+
+    __slots__ = (
+        "_callbacks",
+        "_isa",
+        "_native",
+        "completed",
+        "destroy",
+        "launch",
+        "poll",
+        "record",
+    )
+
+    def __init__(
+        self, native: _native.Queue, isa: _native.InstructionSet, callbacks: Callbacks
+    ) -> None:
+        self._native = native
+        self._isa = isa
+        self._callbacks = callbacks
+        self.launch: Callable[[object, Sequence[int]], int] = native.launch
+        self.record: Callable[[], int] = native.record
+        self.completed: Callable[[], int] = native.completed
+        self.poll: Callable[[int], bool] = native.poll
+        self.destroy: Callable[[], None] = native.trim
+
+    def copy(self, target: int, source: int, nbytes: int, origin: Processor | None, /) -> int:
+        return self._native.copy(self._isa, target, source, nbytes)
+
+    def timestamp(self) -> Timestamp | None:
+        reading = _native.Timestamp()
+        ticket = self._native.stamp(reading)
+        return CpuTimestamp(ticket, reading) if ticket else None
+
+    def block(self, other: Queue, ticket: int, /) -> int:
+        return self._native.block(cast(CpuQueue, other)._native, ticket)
+
+    def run(self, program: Program, done: Callable[[Outcome | Exception], object], /) -> Run:
+        run = _native.Run(lower_program(program))
+        self.notify(self._native.run(run), lambda: done(Outcome(*run.outcome())))
+        return run
+
+    def notify(self, ticket: int, callback: Callback, /) -> None:
+        self._callbacks.add(self._native, ticket, callback)
+
+    def when_ready(self, callback: Callback, /) -> None:
+        self.notify(self._native.half_empty(), callback)

@@ -1,0 +1,137 @@
+// The worker threads, and how queues and parts of kernels reach them.
+
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <thread>
+
+#include "kernel.h"
+
+namespace srt::cpu {
+
+class Pool;
+class Worker;
+class Split;
+
+// Nanoseconds on a steady clock.
+int64 now();
+// Tell the core that this thread is spinning.
+void relax();
+// Whether this thread rounds to nearest and keeps subnormals, as kernels need.
+bool has_default_float_mode();
+
+// Something that takes turns on the workers.
+class Task : public std::enable_shared_from_this<Task> {
+public:
+    explicit Task(int64 priority) : priority(priority) {}
+    virtual ~Task() = default;
+
+    // Work until `Worker::should_yield`, and then return true to get another turn. A task that
+    // returns false has nothing to do, or has arranged to be scheduled again.
+    virtual bool take_turn(Worker&) = 0;
+
+    const int64 priority;
+};
+
+// A range of the items of a split kernel. It goes to the same worker every time, if it can.
+struct alignas(cache_line) Share {
+    std::atomic<int64> next;
+    int64 end;
+    Split* split;
+    std::atomic<bool> staffed;
+    Worker* offered_to;
+};
+
+class alignas(cache_line) Worker {
+public:
+    Worker(Pool& pool, int index) : pool(pool), index(index) {}
+
+    // Note about `cost` nanoseconds of work. Reading the clock after each tiny kernel would show.
+    void count(double cost) { unclocked_ += cost; }
+    // The same, and return whether the current task should end its turn.
+    bool should_yield(double cost) {
+        count(cost);
+        return unclocked_ >= clock_interval && slice_is_over();
+    }
+
+    // Whether waking a helper would pay, given the work that might have been shared lately.
+    bool worth_waking(double cost);
+
+    // Hand a share to this worker if it is idle.
+    bool offer(Share&, bool wake);
+    // Take a share back unless the worker has started on it.
+    bool revoke(Share&);
+    // Accept offers again.
+    void become_idle() { inbox_.store(idle()); }
+
+    Pool& pool;
+    const int index;
+
+private:
+    friend class Pool;
+    static constexpr double clock_interval = 2'000;
+
+    Share* idle() { return reinterpret_cast<Share*>(this); }
+    bool slice_is_over();
+    void serve();
+    void run_tasks();
+    void wait_for_work();
+    void sleep();
+
+    std::thread thread_;
+    std::condition_variable alarm_;
+    alignas(cache_line) double unclocked_ = 0;
+    double shareable_ = 0;
+    int64 slice_end_ = 0;
+    // When it last looked for work. A spinning thread may have lost its core since.
+    alignas(cache_line) std::atomic<int64> heartbeat_ = 0;
+    // `idle()`, a share on offer, or null while busy.
+    alignas(cache_line) std::atomic<Share*> inbox_ = nullptr;
+    std::atomic<bool> asleep_ = false;
+};
+
+class Pool {
+public:
+    // The threads keep the pool alive until `shutdown`.
+    static std::shared_ptr<Pool> start(int threads);
+
+    void schedule(std::shared_ptr<Task>);
+    // End every turn, drop the tasks and join the threads.
+    void shutdown();
+
+    // Whether some task is waiting for a worker, or the pool is shutting down.
+    bool in_demand() const { return demand_.load(std::memory_order_relaxed) > 0; }
+    // Whether this is a child process, which has none of the threads.
+    bool forked() const;
+
+    int size() const { return int(workers_.size()); }
+    Worker& worker(int index) { return *workers_[index]; }
+
+private:
+    friend class Worker;
+
+    struct Ready {
+        uint64 arrival;
+        std::shared_ptr<Task> task;
+    };
+
+    void push(std::shared_ptr<Task>, bool had_turn);
+    std::shared_ptr<Task> next(std::shared_ptr<Task> unfinished);
+    void rouse();
+    void wake(Worker&);
+
+    std::vector<std::unique_ptr<Worker>> workers_;
+    int generation_ = 0;
+    alignas(cache_line) std::atomic<int64> demand_ = 0;
+    std::atomic<bool> stopping_ = false;
+    alignas(cache_line) std::mutex mutex_;
+    // By priority, and within that, tasks that have just got work before ones that had a turn.
+    std::map<std::pair<int64, bool>, std::deque<Ready>> ready_;
+    uint64 arrivals_ = 0, picks_ = 0;
+};
+
+}  // namespace srt::cpu

@@ -1,0 +1,208 @@
+#include "queue.h"
+
+#include <utility>
+
+namespace srt::cpu {
+namespace {
+
+// A kernel up to this cost takes less time to run than to hand to a worker and hear back.
+constexpr double inline_cost = 2'000;
+// The cost of a command or round that computes nothing.
+constexpr double overhead = 20;
+constexpr size_t max_spares = 16;
+
+void refuse_if_forked(const Pool& pool) {
+    if (pool.forked()) {
+        throw std::runtime_error("this device was opened before a fork, and its threads stayed "
+                                 "in the parent; start processes with the 'spawn' method");
+    }
+}
+
+}  // namespace
+
+Queue::Queue(std::shared_ptr<Pool> pool, int64 priority)
+    : Task(priority), pool_(std::move(pool)), first_(new Command), last_(first_), done_(first_) {}
+
+Queue::~Queue() {
+    while (first_) delete std::exchange(first_, first_->next.load());
+}
+
+// The submitter's side
+
+uint64 Queue::launch(const KernelPtr& kernel, const uint64* words) {
+    if (kernel->cost <= inline_cost && idle() && has_default_float_mode()) {
+        kernel->run(words);
+        return complete_inline();
+    }
+    if (full()) return 0;
+    Command& command = prepare();
+    command.kernel = kernel;
+    command.words.assign(words, words + kernel->word_count);
+    command.traffic = kernel->traffic;
+    return submit(command);
+}
+
+uint64 Queue::stamp(std::shared_ptr<Timestamp> timestamp) {
+    if (idle()) {
+        timestamp->nanoseconds = now();
+        return complete_inline();
+    }
+    if (full()) return 0;
+    Command& command = prepare();
+    command.timestamp = std::move(timestamp);
+    return submit(command);
+}
+
+uint64 Queue::block(std::shared_ptr<Queue> other, uint64 ticket) {
+    if (other.get() == this || other->completed() >= ticket) return submitted_;
+    if (full()) return 0;
+    Command& command = prepare();
+    command.other = std::move(other);
+    command.other_ticket = ticket;
+    return submit(command);
+}
+
+uint64 Queue::run(std::shared_ptr<Run> run) {
+    retire();
+    Command& command = prepare();
+    command.run = std::move(run);
+    return submit(command);
+}
+
+uint64 Queue::half_empty() {
+    retire();
+    int64 commands = commands_;
+    double traffic = traffic_;
+    const Command* command = first_;
+    while (command != last_ && (commands > max_commands / 2 || traffic > max_traffic / 2)) {
+        command = command->next.load(std::memory_order_relaxed);
+        --commands;
+        traffic -= command->traffic;
+    }
+    return command->ticket;
+}
+
+void Queue::trim() {
+    retire();
+    spares_.clear();
+}
+
+// Nobody can be watching a ticket that has not been handed out yet.
+uint64 Queue::complete_inline() {
+    completed_.store(++submitted_, std::memory_order_release);
+    return submitted_;
+}
+
+bool Queue::full() {
+    retire();
+    return commands_ >= max_commands || traffic_ >= max_traffic;
+}
+
+void Queue::retire() {
+    for (const uint64 done = completed(); first_ != last_;) {
+        Command* next = first_->next.load(std::memory_order_relaxed);
+        if (next->ticket > done) return;
+        next->kernel.reset();
+        next->run.reset();
+        next->timestamp.reset();
+        traffic_ = --commands_ == 0 ? 0 : traffic_ - next->traffic;
+        std::unique_ptr<Command> spare(std::exchange(first_, next));
+        if (spares_.size() < max_spares) spares_.push_back(std::move(spare));
+    }
+}
+
+// Return a blank command, which stays among the spares until it is submitted.
+Queue::Command& Queue::prepare() {
+    refuse_if_forked(*pool_);
+    if (spares_.empty()) spares_.push_back(std::make_unique<Command>());
+    Command& command = *spares_.back();
+    command.next.store(nullptr, std::memory_order_relaxed);
+    command.traffic = 0;
+    return command;
+}
+
+uint64 Queue::submit(Command& command) {
+    spares_.back().release();
+    spares_.pop_back();
+    command.ticket = ++submitted_;
+    ++commands_;
+    traffic_ += command.traffic;
+    std::exchange(last_, &command)->next.store(&command, std::memory_order_relaxed);
+    if (pending_.fetch_add(1, std::memory_order_acq_rel) == 0) pool_->schedule(shared_from_this());
+    return submitted_;
+}
+
+bool Queue::watch(uint64 ticket, std::function<void()> action) {
+    if (completed() >= ticket) return false;
+    refuse_if_forked(*pool_);
+    std::lock_guard lock(mutex_);
+    // `complete` does these two the other way round, so at least one side sees the other.
+    if (ticket < earliest_watched_.load()) earliest_watched_.store(ticket);
+    if (completed_.load() >= ticket) return false;
+    watchers_.emplace(ticket, std::move(action));
+    return true;
+}
+
+// The consumer's side
+
+bool Queue::take_turn(Worker& worker) {
+    do {
+        Command& command = *done_->next.load(std::memory_order_relaxed);
+        const Progress progress = execute(worker, command);
+        if (progress != Progress::done) return progress == Progress::yielded;
+        done_ = &command;
+        complete(command.ticket);
+        if (pending_.fetch_sub(1, std::memory_order_acq_rel) == 1) return false;
+    } while (!worker.should_yield(overhead));
+    return true;
+}
+
+Progress Queue::execute(Worker& worker, Command& command) {
+    if (command.kernel) return execute(worker, *command.kernel, command.words.data());
+    if (command.run) return execute(worker, *command.run);
+    if (command.timestamp) {
+        command.timestamp->nanoseconds = now();
+    } else if (const auto other = std::move(command.other)) {
+        // The block is spent now, so the turn that follows the wait passes it.
+        const auto resume = [self = shared_from_this(), &pool = *pool_] { pool.schedule(self); };
+        if (other->watch(command.other_ticket, resume)) return Progress::parked;
+    }
+    return Progress::done;
+}
+
+Progress Queue::execute(Worker& worker, Run& run) {
+    while (const Program::Operation* operation = run.next()) {
+        if (operation->kernel) {
+            const Progress progress = execute(worker, *operation->kernel, run.words_of(*operation));
+            if (progress != Progress::done) return progress;
+        }
+        run.step();
+        if (worker.should_yield(overhead)) return Progress::yielded;
+    }
+    return Progress::done;
+}
+
+Progress Queue::execute(Worker& worker, const Kernel& kernel, const uint64* words) {
+    worker.count(kernel.cost);
+    if (kernel.cost < Split::least_cost || kernel.items == 1) {
+        kernel.run(words);
+        return Progress::done;
+    }
+    if (!split_) split_ = std::make_unique<Split>(*this, *pool_);
+    return split_->lead(worker, kernel, words);
+}
+
+void Queue::complete(uint64 ticket) {
+    completed_.store(ticket);
+    if (earliest_watched_.load() > ticket) return;
+    std::unique_lock lock(mutex_);
+    while (!watchers_.empty() && watchers_.begin()->first <= ticket) {
+        const auto watcher = watchers_.extract(watchers_.begin());
+        lock.unlock();
+        watcher.mapped()();
+        lock.lock();
+    }
+    earliest_watched_.store(watchers_.empty() ? ~0ull : watchers_.begin()->first);
+}
+
+}  // namespace srt::cpu

@@ -1,0 +1,93 @@
+// An in-order queue of commands. It holds a worker only while it can make progress.
+
+#pragma once
+
+#include <functional>
+
+#include "program.h"
+#include "split.h"
+
+namespace srt::cpu {
+
+struct Timestamp {
+    int64 nanoseconds = 0;
+};
+
+// One thread at a time submits, and one worker at a time consumes. `completed` and `watch` are for
+// any thread. Methods that submit return a ticket, or 0 if the queue is full.
+class Queue final : public Task {
+public:
+    static constexpr int64 max_commands = 1024;
+    static constexpr double max_traffic = 1 << 30;
+
+    Queue(std::shared_ptr<Pool>, int64 priority);
+    ~Queue() override;
+
+    uint64 launch(const KernelPtr&, const uint64* words);
+    uint64 stamp(std::shared_ptr<Timestamp>);
+    uint64 block(std::shared_ptr<Queue> other, uint64 ticket);
+    // Never refused.
+    uint64 run(std::shared_ptr<Run>);
+
+    uint64 record() const { return submitted_; }
+    // Return the ticket after which the queue will be at most half full.
+    uint64 half_empty();
+    // Free what finished commands hold.
+    void trim();
+
+    uint64 completed() const { return completed_.load(std::memory_order_acquire); }
+    // Have a worker call `action` when a ticket completes, or return false if it has already.
+    bool watch(uint64 ticket, std::function<void()> action);
+
+    bool take_turn(Worker&) override;
+
+private:
+    // Exactly one of the pointers is set.
+    struct alignas(cache_line) Command {
+        std::atomic<Command*> next = nullptr;
+        uint64 ticket = 0;
+        KernelPtr kernel;
+        std::vector<uint64> words;
+        std::shared_ptr<Run> run;
+        std::shared_ptr<Timestamp> timestamp;
+        std::shared_ptr<Queue> other;
+        uint64 other_ticket = 0;
+        double traffic = 0;
+    };
+
+    bool idle() const { return completed() == submitted_; }
+    uint64 complete_inline();
+    bool full();
+    void retire();
+    Command& prepare();
+    uint64 submit(Command&);
+
+    Progress execute(Worker&, Command&);
+    Progress execute(Worker&, Run&);
+    Progress execute(Worker&, const Kernel&, const uint64* words);
+    void complete(uint64 ticket);
+
+    const std::shared_ptr<Pool> pool_;
+
+    // The submitter's. Commands form one list, in which the first has always been done. The
+    // submitter frees them, so that reference counts stay in its cache.
+    alignas(cache_line) uint64 submitted_ = 1;
+    Command *first_, *last_;
+    std::vector<std::unique_ptr<Command>> spares_;
+    int64 commands_ = 0;
+    double traffic_ = 0;
+
+    // The consumer's.
+    alignas(cache_line) Command* done_;
+    std::unique_ptr<Split> split_;
+
+    // Whoever raises `pending_` from zero schedules the queue.
+    alignas(cache_line) std::atomic<int64> pending_ = 0;
+    std::atomic<uint64> completed_ = 1;
+
+    alignas(cache_line) std::atomic<uint64> earliest_watched_ = ~0ull;
+    std::mutex mutex_;
+    std::multimap<uint64, std::function<void()>> watchers_;
+};
+
+}  // namespace srt::cpu

@@ -1,0 +1,134 @@
+#include "split.h"
+
+#include <algorithm>
+
+namespace srt::cpu {
+namespace {
+
+// Both in the units of `Kernel::cost`. Data from main memory takes several times as long.
+constexpr double least_share = Split::least_cost / 2;
+constexpr double piece_cost = 25'000;
+
+// How long the leader spins for its helpers before it frees its core, in nanoseconds.
+constexpr int64 patience = 50'000;
+
+}  // namespace
+
+Progress Split::lead(Worker& worker, const Kernel& kernel, const uint64* words) {
+    if (!started_) start(kernel, words);
+    if (!exhausted_) {
+        participants_.store(1, std::memory_order_relaxed);
+        const double cost = kernel.cost * double(piece_) / double(kernel.items);
+        recruit(worker);
+        for (int share = 0;;) {
+            exhausted_ = !run_piece(share);
+            if (exhausted_ || (steal_ && worker.should_yield(cost))) break;
+            if (steal_) recruit(worker);
+        }
+        if (!dismiss()) return Progress::parked;
+        if (!exhausted_) return Progress::yielded;
+    }
+    kernel.finish(words, state_);
+    started_ = false;
+    if (storage_.size() > max_operands) storage_ = std::vector<uint64>();
+    return Progress::done;
+}
+
+void Split::start(const Kernel& kernel, const uint64* words) {
+    const int64 items = kernel.items;
+    if (storage_.size() < size_t(kernel.state_size)) storage_.resize(kernel.state_size);
+    kernel_ = &kernel;
+    words_ = words;
+    state_ = storage_.data();
+    share_count_ = int(std::min({double(shares_.size()), double(items), kernel.cost / least_share}));
+    const int64 share_size = divide_up(items, share_count_);
+    const double pieces = std::min(kernel.cost / share_count_ / piece_cost + 0.5, double(share_size));
+    piece_ = divide_up(share_size, std::max<int64>(int64(pieces), 1));
+    steal_ = piece_ < share_size || kernel.cost > 2 * piece_cost * share_count_;
+    for (int i = 0; i < share_count_; ++i) {
+        Share& share = shares_[i];
+        share.next.store(std::min(i * share_size, items), std::memory_order_relaxed);
+        share.end = std::min((i + 1) * share_size, items);
+        share.split = this;
+        share.staffed.store(i == 0, std::memory_order_relaxed);
+        share.offered_to = nullptr;
+    }
+    kernel.begin(state_);
+    started_ = true;
+    exhausted_ = false;
+}
+
+void Split::recruit(Worker& leader) {
+    if (pool_.in_demand()) return;
+    const bool wake = leader.worth_waking(kernel_->cost);
+    int distance = 1;
+    for (int i = 1; i < share_count_; ++i) {
+        Share& share = shares_[i];
+        if (share.staffed.load(std::memory_order_relaxed)) continue;
+        share.staffed.store(true, std::memory_order_relaxed);
+        participants_.fetch_add(1, std::memory_order_relaxed);
+        for (share.offered_to = nullptr; !share.offered_to && distance < pool_.size(); ++distance) {
+            Worker& helper = pool_.worker((leader.index + distance) % pool_.size());
+            if (helper.offer(share, wake)) share.offered_to = &helper;
+        }
+        if (share.offered_to) continue;
+        share.staffed.store(false, std::memory_order_relaxed);
+        participants_.fetch_sub(1, std::memory_order_relaxed);
+        return;
+    }
+}
+
+bool Split::run_piece_of(Share& share) {
+    if (share.next.load(std::memory_order_relaxed) >= share.end) return false;
+    const int64 first = share.next.fetch_add(piece_, std::memory_order_relaxed);
+    if (first >= share.end) return false;
+    kernel_->run_items(words_, state_, first, std::min(first + piece_, share.end));
+    return true;
+}
+
+// Run a piece of `share`, or of the next one that has any left.
+bool Split::run_piece(int& share) {
+    for (int tries = 0; tries < share_count_; ++tries, share = (share + 1) % share_count_) {
+        if (run_piece_of(shares_[share])) return true;
+    }
+    return false;
+}
+
+// Return whether all helpers have left. If not, the last to leave schedules the task.
+bool Split::dismiss() {
+    for (int i = 1; i < share_count_; ++i) {
+        Share& share = shares_[i];
+        if (share.offered_to && share.offered_to->revoke(share)) {
+            share.staffed.store(false, std::memory_order_relaxed);
+            participants_.fetch_sub(1, std::memory_order_relaxed);
+        }
+    }
+    int64 deadline = 0;
+    for (int spins = 1; participants_.load(std::memory_order_acquire) > 1; ++spins) {
+        relax();
+        if (spins % 64 != 0) continue;
+        if (deadline == 0) deadline = now() + patience;
+        if (now() < deadline) continue;
+        // The helper may well be waiting for a core, and this one is about to be free.
+        parked_ = task_.shared_from_this();
+        if (participants_.fetch_sub(1, std::memory_order_acq_rel) > 1) return false;
+        parked_.reset();
+    }
+    return true;
+}
+
+void Split::help(Worker& worker, Share& own) {
+    if (steal_) {
+        for (int share = int(&own - shares_.data()); !pool_.in_demand() && run_piece(share);) {}
+        own.staffed.store(false, std::memory_order_relaxed);
+    } else {
+        run_piece_of(own);
+    }
+    // In this order, so that the leader finds this worker idle when it starts the next kernel.
+    worker.become_idle();
+    if (participants_.fetch_sub(1, std::memory_order_acq_rel) == 1) {
+        worker.pool.schedule(std::move(parked_));
+    }
+}
+
+}  // namespace srt::cpu

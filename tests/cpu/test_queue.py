@@ -1,0 +1,233 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from streamrt._model.program import Block, Branch, Loop, Outcome, Program
+from tests.cpu.rig import PATIENCE, Rig, start, wait, word
+
+ONE = np.int64(1)
+
+
+def launch(queue, node):
+    return queue.launch(node.kernel, node.words)
+
+
+def counter(rig, length=1):
+    """Return an array, and a node that adds one to it."""
+    count = np.zeros(length, np.int64)
+    return count, rig.invoke("add", count, count, ONE)
+
+
+def test_a_new_queue_has_a_completed_ticket(rig):
+    ticket = rig.queue.record()
+    assert 0 < ticket <= rig.queue.completed()
+    rig.queue.destroy()
+    assert rig.queue.poll(ticket)
+
+
+def test_a_tiny_kernel_is_done_at_once_unless_work_is_ahead_of_it(rig):
+    count, increment = counter(rig)
+    assert rig.queue.poll(launch(rig.queue, increment))
+    gate = rig.hold(rig.queue)
+    ticket = launch(rig.queue, increment)
+    assert not rig.queue.poll(ticket)
+    assert count[0] == 1
+    gate.stop()
+    wait(rig.queue, ticket)
+    assert count[0] == 2
+
+
+@pytest.mark.parametrize(("length", "room"), [(1, 1024), (2**22, 16)])
+def test_a_full_queue_refuses_work_until_it_has_drained(rig, length, room):
+    count, increment = counter(rig, length)
+    other = rig.processor.create_queue(0)
+    gate = rig.hold(other)
+    rig.queue.block(other, other.record())
+    accepted = 0
+    while launch(rig.queue, increment):
+        accepted += 1
+    assert room - 1 <= accepted <= room
+    assert rig.queue.timestamp() is None
+    ready = threading.Event()
+    rig.queue.when_ready(ready.set)
+    assert not ready.is_set()
+    gate.stop()
+    assert ready.wait(PATIENCE)
+    wait(rig.queue, launch(rig.queue, increment))
+    assert (count == accepted + 1).all()
+
+
+def test_ten_thousand_blocked_queues_hold_no_thread_and_run_in_order(rig):
+    count, increment = counter(rig)
+    seen = np.zeros(10_000, np.int64)
+    copy = rig.invoke(None, seen[:1], count)
+    gate = rig.hold(rig.queue)
+    previous = rig.queue
+    for index in range(len(seen)):
+        queue = rig.processor.create_queue(index % 3)
+        queue.block(previous, previous.record())
+        queue.launch(copy.kernel, [word(count), word(seen[index:])])
+        launch(queue, increment)
+        previous = queue
+    free = rig.processor.create_queue(0)
+    large, bump = counter(rig, 100_000)
+    wait(free, launch(free, bump))
+    assert large.all()
+    assert count[0] == 0
+    gate.stop()
+    wait(previous, previous.record())
+    assert (seen == np.arange(len(seen))).all()
+
+
+@pytest.mark.parametrize("length", [1, 50_000, 4_000_000])
+def test_endless_urgent_loops_starve_nobody(rig, length):
+    loops = [(rig.processor.create_queue(-(10**30)), *counter(rig, length)) for _ in range(3)]
+    runs = [start(queue, rig.endless(increment)) for queue, _, increment in loops]
+    humble = rig.processor.create_queue(10**30)
+    count, increment = counter(rig, 100_000)
+    for _ in range(5):
+        wait(humble, launch(humble, increment))
+    assert (count == 5).all()
+    for (run, outcome), (_, rounds, _) in zip(runs, loops, strict=True):
+        run.stop()
+        assert outcome.result(PATIENCE).ending == "stopped"
+        assert (rounds == outcome.result().entries[1]).all()
+
+
+def test_a_higher_priority_goes_first():
+    with Rig(STREAMRT_THREADS="1") as rig:
+        gate = rig.hold(rig.queue)
+        clock, tick = counter(rig)
+        times = np.zeros((2, 20), np.int64)
+        queues = []
+        for priority in (1, 0):
+            for index in range(20):
+                queue = rig.processor.create_queue(priority)
+                queue.block(rig.queue, rig.queue.record())
+                launch(queue, tick)
+                launch(queue, rig.invoke(None, times[priority, index : index + 1], clock))
+                queues.append(queue)
+        gate.stop()
+        for queue in queues:
+            wait(queue, queue.record())
+        assert times[0].mean() < times[1].mean()
+
+
+def test_copies_and_timestamps_keep_their_place(rig):
+    source = np.arange(1_000_001, dtype=np.uint8)
+    target = np.zeros_like(source)
+    before = rig.queue.timestamp()
+    rig.queue.copy(word(target), word(source), source.nbytes, rig.processor)
+    after = rig.queue.timestamp()
+    wait(rig.queue, after.ticket)
+    assert (target == source).all()
+    assert after.since(before) > 0
+
+
+def test_a_callback_that_raises_stops_no_other(rig, caplog):
+    gate = rig.hold(rig.queue)
+    rig.queue.notify(rig.queue.record(), lambda: 1 / 0)
+    done = threading.Event()
+    rig.queue.notify(rig.queue.record(), done.set)
+    gate.stop()
+    assert done.wait(PATIENCE)
+    assert "callback raised" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("bound", "max_rounds", "expected"),
+    [
+        (0, 0, Outcome("finished", (1, 0))),
+        (5, 5, Outcome("finished", (6, 5))),
+        (5, 4, Outcome("limit", (5, 4), 4)),
+        (5, 10**30, Outcome("finished", (6, 5))),
+    ],
+)
+def test_a_loop_counts_its_rounds(rig, bound, max_rounds, expected):
+    count, increment = counter(rig)
+    more = np.zeros(1, bool)
+    test = Block(0, (rig.invoke("less", more, count, np.int64(bound)),))
+    program = Program(Loop(word(more), test, Block(1, (increment,)), max_rounds), 2)
+    for _ in range(2):
+        count[0] = 0
+        assert start(rig.queue, program)[1].result(PATIENCE) == expected
+        assert count[0] == expected.entries[1]
+
+
+def test_loops_and_branches_nest(rig):
+    (i, next_i), (j, next_j), (early, on_early), (late, on_late) = (counter(rig) for _ in range(4))
+    outer, inner, first = (np.zeros(1, bool) for _ in range(3))
+    branch = Branch(word(first), Block(4, (on_early,)), Block(5, (on_late,)))
+    body = Block(3, (rig.invoke("less", first, j, ONE), branch, next_j))
+    loop = Loop(word(inner), Block(2, (rig.invoke("less", inner, j, np.int64(3)),)), body, 3)
+    body = Block(1, (rig.invoke(None, j, np.int64(0)), loop, next_i))
+    root = Loop(word(outer), Block(0, (rig.invoke("less", outer, i, np.int64(4)),)), body, None)
+    outcome = start(rig.queue, Program(root, 6))[1].result(PATIENCE)
+    assert outcome == Outcome("finished", (5, 4, 16, 12, 4, 8))
+    assert (early[0], late[0]) == (4, 8)
+
+
+def test_stopping_an_inner_loop_cuts_the_program(rig):
+    count, increment = counter(rig)
+    body = Block(2, (rig.endless().root, increment))
+    run, outcome = start(rig.queue, Program(Branch(word(rig.true), body, Block(3, ())), 4))
+    run.stop()
+    assert outcome.result(PATIENCE).ending == "cut"
+    assert count[0] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_block_signals(rig):
+    _count, increment = counter(rig, 100_000)
+    wait(rig.queue, launch(rig.queue, increment))
+    statuses = [path.read_text() for path in Path("/proc/self/task").glob("*/status")]
+    workers = [status for status in statuses if status.startswith("Name:\tstreamrt-cpu\n")]
+    assert workers
+    for status in workers:
+        assert int(status.split("SigBlk:")[1].split()[0], 16) >> (signal.SIGINT - 1) & 1
+
+
+BUSY = """
+import atexit, gc, os, sys
+from tests.cpu.rig import Rig
+rig = Rig()
+gates = [rig.hold(rig.processor.create_queue(0)) for _ in range(4)] + [rig.hold(rig.queue)]
+atexit.register(rig.backend.shutdown)
+"""
+FORK = """
+for _ in range(5):
+    if os.fork() == 0:
+        try:
+            rig.hold(rig.queue)
+        except RuntimeError:
+            rig.backend.shutdown()
+            atexit.unregister(rig.backend.shutdown)
+            del rig, gates
+            gc.collect()
+            sys.exit(0)
+        sys.exit(1)
+    assert os.wait()[1] == 0
+"""
+STOP_ONLY = """
+atexit.unregister(rig.backend.shutdown)
+for gate in gates:
+    gate.stop()
+"""
+
+
+@pytest.mark.parametrize("ending", ["", FORK, STOP_ONLY], ids=["busy", "forked", "no shutdown"])
+def test_a_process_exits_cleanly(ending):
+    finished = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", BUSY + ending],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"STREAMRT_THREADS": "2"},
+        capture_output=True,
+        timeout=PATIENCE,
+    )
+    assert (finished.returncode, finished.stderr) == (0, b"")
