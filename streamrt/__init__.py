@@ -6,6 +6,9 @@ at once. Importing this starts no thread, touches no driver and configures no lo
 
 # ruff: noqa: A004
 
+from importlib import import_module as _import
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from streamrt import testing
 from streamrt._control.flow import If, While
 from streamrt._control.handle import Handle
@@ -50,6 +53,23 @@ from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
 from streamrt.backends.registry import register_backend
 
+if _TYPE_CHECKING:
+    from streamrt import caffe2 as caffe2
+    from streamrt import ray as ray
+    from streamrt import torch as torch
+    from streamrt import trace as trace
+    from streamrt.pipeline import Pipeline, Stage
+else:
+
+    def __getattr__(name: str) -> object:
+        """Load on first use the features whose dependencies are slow to import, or optional."""
+        if name in {"Pipeline", "Stage"}:
+            return getattr(_import("streamrt.pipeline"), name)
+        if name in {"caffe2", "ray", "torch", "trace"}:
+            return _import(f"streamrt.{name}")
+        raise AttributeError(f"module 'streamrt' has no attribute {name!r}")
+
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -66,7 +86,9 @@ __all__ = [
     "Net",
     "OutOfMemoryError",
     "OverloadError",
+    "Pipeline",
     "RaceError",
+    "Stage",
     "Stream",
     "StreamError",
     "StreamGuard",

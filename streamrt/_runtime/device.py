@@ -7,16 +7,16 @@ import threading
 import time
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TYPE_CHECKING, TypeAlias, final
+from typing import TYPE_CHECKING, Literal, TypeAlias, final
 
-from streamrt._model.errors import DeviceLostError, NoDeviceError
+from streamrt._model.errors import DeviceLostError, NoDeviceError, StreamrtError
 from streamrt._model.site import describe
 from streamrt._runtime import janitor
 from streamrt._runtime.blocks import BlockCache
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.memory import Pool
 from streamrt._runtime.plan import Plan
-from streamrt._runtime.signals import Errand, lock
+from streamrt._runtime.signals import FIRED, Errand, Signal, lock
 from streamrt._support import log
 from streamrt._support.threads import compilers
 from streamrt.backends import registry
@@ -72,7 +72,8 @@ class Device:
         self._default_stream: Stream | None = None
         self._spare_queues: list[Queue] = []
         self._plans: dict[tuple[object, ...], Plan] = {}
-        self._peers: dict[Device, Errand[bool]] = {}
+        self._probes: dict[Device, Signal] = {}
+        self._linked: set[Device] = set()
 
     @property
     def type(self) -> str:
@@ -128,6 +129,41 @@ class Device:
         if reserve:
             self._processor.reserve(reserve)
             self._pool.cache.limit = max(self._pool.cache.limit, reserve)
+
+    async def route_from(self, other: "DeviceLike") -> Literal["same", "shared", "peer", "host"]:
+        """Return how copies from another device get here.
+
+        "shared" is between CPU devices, "peer" is over a link that has carried a test pattern
+        intact, and "host" is through host memory.
+        """
+        from streamrt._runtime.waiting import park
+
+        other = device(other)
+        for each in (self, other):
+            if not each._opened:
+                await each.prepare()
+        shared = self._processor.host_addressable and other._processor.host_addressable
+        if other is self or shared:
+            await park(FIRED)
+            return "same" if other is self else "shared"
+        await park(self._probe(other))
+        return "peer" if other in self._linked else "host"
+
+    def _probe(self, origin: "Device") -> Signal:
+        """Return a signal for when `_linked` is right about another open device."""
+        with lock:
+            if origin.type == self._type and origin not in self._probes:
+                self._probes[origin] = Errand(compilers, partial(self._connect, origin))
+            return self._probes.get(origin, FIRED)
+
+    def _connect(self, origin: "Device") -> None:
+        try:
+            if self._processor.connect(origin._processor):
+                self._linked.add(origin)
+        except StreamrtError as error:
+            log.warning(
+                "copying through the host", to=str(self), source=str(origin), why=str(error)
+            )
 
     def __str__(self) -> str:
         return f"{self._type}:{self._index}"

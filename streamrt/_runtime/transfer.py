@@ -1,6 +1,5 @@
 """Copies that leave a device: uploads, downloads and copies to another device."""
 
-from functools import partial
 
 import numpy as np
 
@@ -15,10 +14,9 @@ from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line
 from streamrt._runtime.plan import copy_plan
 from streamrt._runtime.regions import Region
-from streamrt._runtime.signals import Errand, lock
+from streamrt._runtime.signals import lock
 from streamrt._runtime.staging import Mover, copy_within, gather, landing_for
 from streamrt._runtime.submit import Recorder
-from streamrt._support.threads import compilers
 
 
 class Upload(Command):
@@ -65,7 +63,7 @@ class Transfer(Command):
             await mover.write(job, target, source.array())
         elif target.device._processor.host_addressable:
             await mover.read(job, source, target.array())
-        elif await linked(source.device, target.device):
+        elif await _linked(source.device, target.device):
             dense, landing = await gather(job, source), landing_for(job, target)
             source.device._check()
             lane, origin = await job.on(target.device), source.device._processor
@@ -81,16 +79,10 @@ class Transfer(Command):
             await mover.write(job, target, halfway)
 
 
-async def linked(source: Device, target: Device) -> bool:
+async def _linked(source: Device, target: Device) -> bool:
     """From a backlog job, return whether one device can copy straight from another."""
-    if source.type != target.type:
-        return False
-    if source not in target._peers:
-        target._peers[source] = Errand(
-            compilers, partial(target._processor.connect, source._processor)
-        )
-    await (probe := target._peers[source])
-    return bool(probe.result())
+    await target._probe(source)
+    return source in target._linked
 
 
 def copy_across(target: Line | Recorder, source: Region, destination: Region, site: Site) -> None:

@@ -1,0 +1,1 @@
+"""Benchmarks: streamrt beside its peers, in one run."""
