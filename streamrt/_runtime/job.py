@@ -16,7 +16,7 @@ from streamrt._runtime.failure import FailedError, Failure, spoil
 from streamrt._runtime.lane import Lane
 from streamrt._runtime.line import Stamp
 from streamrt._runtime.regions import Lease, Region
-from streamrt._runtime.signals import Signal, lock
+from streamrt._runtime.signals import Signal, first_of, lock
 from streamrt._support.threads import Workers
 
 if TYPE_CHECKING:
@@ -90,12 +90,17 @@ class Job:
 
     async def _follow(self, source: Stamp) -> None:
         line, other = self.line, source.line
-        if other.device.type != line.device.type:
-            await other.finished(source)
-        else:
-            await other.settled(source)
-            if not (other.device._lost or source.done()):
-                await line.submit(line.queue.block, other.queue, source.ticket)
+        foreign = other.device.type != line.device.type
+        signal = other.finished(source) if foreign else other.settled(source)
+        if line.internal:
+            # A cancelled download gives up its place, or timeouts on a stuck stream would pile up.
+            await first_of(signal, self.stopping)
+            if self.abandoned:
+                line.edges.clear()
+                return
+        await signal
+        if not (foreign or other.device._lost or source.done()):
+            await line.submit(line.queue.block, other.queue, source.ticket)
 
     def _fail(self, error: BaseException) -> None:
         self.failure = Failure.raised(self.command.name, self.command.site, error)

@@ -66,6 +66,16 @@ FIRED = Signal()
 FIRED.fire()
 
 
+async def first_of(*signals: Signal) -> None:
+    """From a backlog job, wait for any one of some signals."""
+    either = Signal()
+    for signal in signals:
+        signal.subscribe(either.fire)
+    await either
+    for signal in signals:
+        signal.unsubscribe(either.fire)
+
+
 class Errand(Signal, Generic[T]):
     """A function running on a helper thread. Fires when it has returned or raised."""
 

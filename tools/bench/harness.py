@@ -10,6 +10,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import trio
+
+import streamrt as srt
 
 OURS = "streamrt"
 
@@ -111,6 +114,17 @@ def _once(work: Contender) -> Timed:
     start = time.perf_counter()
     result = work()
     return result if isinstance(result, Timed) else Timed(time.perf_counter() - start, result)
+
+
+def upload(array: np.ndarray) -> srt.Tensor:
+    """Return a finished tensor on the current device, from code with no event loop."""
+    tensor = trio.run(srt.upload, array)
+    srt.current_stream().synchronize()
+    return tensor
+
+
+def download(tensor: srt.Tensor) -> np.ndarray:
+    return trio.run(tensor.numpy)
 
 
 def duration(seconds: float) -> str:

@@ -1,0 +1,254 @@
+"""Captures, nets, loops and branches."""
+
+import threading
+
+import pytest
+
+import streamrt as srt
+from streamrt._model.program import MAX_NESTING
+from streamrt._runtime.command import Launch
+from tests.support import allocated, background, counter_loop, explode, tick, values
+
+RESOLVE = pytest.mark.parametrize("resolve", ["device", "host"])
+
+
+async def test_a_net_runs_when_launched_and_keeps_its_tensors(device):
+    total = srt.zeros(3, "int32")
+    with srt.capture() as net:
+        doubled = srt.multiply(srt.full(3, 2, "int32"), 2)
+        srt.add(total, doubled, out=total)
+    assert await values(total) == [0] * 3
+    with pytest.raises(srt.StreamError, match="has not run"):
+        await doubled.wait()
+    net.launch()
+    assert await net.launch(srt.Stream()).wait() is None
+    assert (await values(total), await values(doubled)) == ([8] * 3, [4] * 3)
+
+
+async def test_a_dropped_net_frees_its_tensors(device):
+    before = allocated(device)
+    with srt.capture() as net:
+        srt.add(srt.zeros(5000, "int32"), 1)
+    handle = net.launch()
+    await handle.wait()
+    del net
+    assert allocated(device) <= before
+
+
+def test_only_the_capturing_task_records(device, run):
+    async def main():
+        x = srt.zeros((), "int32")
+
+        async def other_task():
+            return await srt.add(x, 1, out=x).item()
+
+        with srt.capture() as net:
+            async with background(other_task) as results:
+                while not results:
+                    await tick()
+            thread = threading.Thread(target=srt.add, args=(x, 1), kwargs={"out": x})
+            thread.start()
+            thread.join()
+        return len(net), await x.item()
+
+    assert run(main) == (0, 2)
+
+
+async def test_what_needs_results_is_refused_in_a_capture(device):
+    async with srt.Stream() as stream:
+        x, event, (loop, _) = srt.zeros(()), srt.Event(), counter_loop(1)
+        with srt.capture() as net:
+            for wait in x.numpy, x.item, x.wait, stream.drain, event.wait, loop.run:
+                with pytest.raises(ValueError, match="capture"):
+                    await wait()
+            with pytest.raises(ValueError, match="capture"):
+                await srt.upload([1])
+            for use in event.record, event.block, stream.record, stream.synchronize, net.launch:
+                with pytest.raises(ValueError, match="capture"):
+                    use()
+            with pytest.raises(ValueError, match="stream="):
+                srt.copy(x, stream=stream)
+        assert len(net) == 0
+        assert await x.item() == 0
+
+
+async def test_a_capture_that_raised_gives_no_net(device):
+    with pytest.raises(KeyError), srt.capture() as net:
+        raise KeyError
+    with pytest.raises(ValueError, match="incomplete"):
+        net.launch()
+    assert await srt.full((), 1).item() == 1
+
+
+@RESOLVE
+@pytest.mark.parametrize("rounds", [0, 1, 7])
+def test_a_loop_runs_its_test_once_more_than_its_body(device, run, resolve, rounds):
+    async def main():
+        count, tests = srt.zeros((), "int64"), srt.zeros((), "int64")
+        with srt.capture() as test:
+            srt.add(tests, 1, out=tests)
+            going = srt.less(count, rounds)
+        with srt.capture() as body:
+            srt.add(count, 1, out=count)
+        loop = srt.While(going, body, test, resolve=resolve, max_rounds=rounds)
+        return await loop.run(), await count.item(), await tests.item()
+
+    assert run(main) == (rounds, rounds, rounds + 1)
+
+
+async def test_no_python_runs_between_rounds_on_the_device(device, monkeypatch):
+    rounds = 100_000 if device.type == "cpu" else 300
+    loop, count = counter_loop(rounds)
+    await count.wait()
+    monkeypatch.setattr(Launch, "perform", explode)
+    assert await loop.run() == rounds
+
+
+@RESOLVE
+async def test_what_a_loop_never_wrote_stays_spoiled(device, resolve):
+    going = srt.full((), False)
+    with srt.capture() as body:
+        made = srt.full((), 5)
+        srt.copy(False, out=going)
+    loop = srt.While(going, body, resolve=resolve)
+    assert await loop.run() == 0
+    with pytest.raises(srt.StreamError, match="has not run"):
+        await made.item()
+    srt.copy(True, out=going)
+    assert (await loop.run(), await made.item()) == (1, 5)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"), [("device",) * 2, ("host", "device"), ("auto", "host")]
+)
+async def test_loops_and_branches_nest(device, outer, inner):
+    i, j, total = (srt.zeros((), "int64") for _ in range(3))
+    with srt.capture() as small:
+        srt.add(total, 100, out=total)
+    with srt.capture() as large:
+        srt.add(total, j, out=total)
+    with srt.capture() as inner_test:
+        more_j = srt.less(j, i)
+    with srt.capture() as outer_test:
+        more_i = srt.less(i, 4)
+    with srt.capture() as outer_body:
+        srt.add(i, 1, out=i)
+        srt.copy(0, out=j)
+        with srt.capture() as inner_body:
+            srt.add(j, 1, out=j)
+            srt.If(srt.less(j, 2), small, large).launch()
+        srt.While(more_j, inner_body, inner_test, resolve=inner, max_rounds=4).launch()
+    assert await srt.While(more_i, outer_body, outer_test, resolve=outer).run() == 4
+    assert await total.item() == sum(100 if j < 2 else j for i in range(5) for j in range(1, i + 1))
+
+
+@pytest.mark.parametrize("taken", [True, False])
+async def test_a_branch_runs_one_net(device, taken):
+    x = srt.zeros((), "int32")
+    with srt.capture() as then:
+        made = srt.add(x, 1)
+    await srt.If(srt.full((1, 1), taken), then).launch().wait()
+    if taken:
+        assert await made.item() == 1
+    else:
+        with pytest.raises(srt.StreamError):
+            await made.item()
+
+
+async def test_the_device_takes_over_once_a_conditional_write_has_happened(device):
+    count, yes = srt.zeros((), "int64"), srt.full((), True)
+    with srt.capture() as then:
+        step = srt.full((), 1)
+    with srt.capture() as body:
+        srt.If(yes, then).launch()
+        srt.add(count, step, out=count)
+    with pytest.raises(srt.LoopLimitError):
+        await srt.While(yes, body, max_rounds=3).run()
+    srt.copy(0, out=count)
+    with srt.capture() as test:
+        going = srt.less(count, 9)
+    assert await srt.While(going, body, test, max_rounds=9).run() == 9
+
+
+@RESOLVE
+async def test_the_limit_fails_a_loop_and_those_around_it(device, resolve):
+    inner, count = counter_loop(10, max_rounds=3, resolve=resolve)
+    outside, untouched, going = srt.zeros(()), srt.zeros(()), srt.full((), True)
+    with srt.capture() as body:
+        srt.add(outside, 1, out=outside)
+        inner.launch()
+    async with srt.Stream():
+        with pytest.raises(srt.LoopLimitError, match="max_rounds=3"):
+            await srt.While(going, body, max_rounds=50).run()
+        for tensor in count, outside:
+            with pytest.raises(srt.StreamError) as caught:
+                await tensor.item()
+            assert isinstance(caught.value.__cause__, srt.LoopLimitError)
+        with pytest.raises(srt.StreamError):
+            await inner.run()
+        assert await srt.add(untouched, 1).item() == 1
+
+
+async def test_a_body_may_call_python_or_span_devices(device, peer):
+    count, going, seen = srt.zeros((), "int64"), srt.full((), True), []
+    with srt.capture() as calling:
+        srt.current_stream().call(lambda array: seen.append(array.item()), count)
+        srt.less(srt.add(count, 1, out=count), 3, out=going)
+    with srt.capture() as spanning:
+        srt.copy(srt.add(count.to(peer), 2), out=count)
+        srt.less(count, 9, out=going)
+    for body, why in (calling, "runs Python"), (spanning, "spans devices"):
+        with pytest.raises(ValueError, match=why):
+            srt.While(going, body, resolve="device")
+        srt.copy(True, out=going)
+        assert await srt.While(going, body).run() == 3
+    assert (seen, await count.item()) == ([0, 1, 2], 9)
+
+
+async def test_the_commands_of_a_net_fail_one_by_one(device):
+    bad, good = srt.zeros(4, "int32"), srt.zeros(4, "int32")
+    with srt.capture() as net:
+        srt.current_stream().call(explode, bad)
+        from_bad, from_good = srt.add(bad, 1), srt.add(good, 1)
+    with pytest.raises(srt.StreamError, match="on purpose"):
+        await net.launch().wait()
+    assert await values(from_good) == [1] * 4
+    with pytest.raises(srt.StreamError, match="on purpose"):
+        await from_bad.wait()
+
+
+async def test_a_loop_is_ordered_against_other_streams(device):
+    loop, count = counter_loop(20)
+    loop.launch(srt.Stream())
+    assert await srt.add(count, 1, stream=srt.Stream()).item() == 21
+
+
+def test_bad_loops_are_refused(device):
+    going = srt.full((), True)
+    with srt.capture() as net:
+        srt.zeros(1)
+    for arguments, options, kind, message in [
+        ((srt.zeros((), "int32"), net), {}, TypeError, "one bool"),
+        ((srt.zeros(2, bool), net), {}, ValueError, "one bool"),
+        ((True, net), {}, TypeError, "Tensor"),
+        ((going, print), {}, TypeError, "Net"),
+        ((going, net), {}, ValueError, "neither net writes"),
+        ((going, net), {"max_rounds": -1}, ValueError, "max_rounds"),
+        ((going, net), {"resolve": "gpu"}, ValueError, "resolve"),
+    ]:
+        with pytest.raises(kind, match=message):
+            srt.While(*arguments, **options)
+
+
+async def test_nesting_has_a_limit(device):
+    x, yes = srt.zeros(()), srt.full((), True)
+    with srt.capture() as net:
+        srt.add(x, 1, out=x)
+    for _ in range(MAX_NESTING):
+        branch = srt.If(yes, net)
+        with srt.capture() as net:
+            branch.launch()
+    with pytest.raises(ValueError, match="nest at most"):
+        srt.If(yes, net)
+    net.launch()
+    assert await x.item() == 1

@@ -1,0 +1,119 @@
+"""Failure follows the data."""
+
+import gc
+
+import numpy as np
+import pytest
+from structlog.testing import capture_logs
+
+import streamrt as srt
+from streamrt.testing import hold
+from tests.support import allocated, background, eventually, explode, tick, values
+
+
+async def spoiled(shape):
+    x = srt.zeros(shape, "int32")
+    with pytest.raises(srt.StreamError):
+        await srt.current_stream().call(explode, x).wait()
+    return x
+
+
+def test_failure_spreads_with_the_data_and_no_further(device, peer, run):
+    async def main():
+        async with srt.Stream() as stream, srt.Stream() as other:
+            bad, good = srt.zeros(4, "int32"), srt.full(4, 2, "int32")
+            stream.call(explode, bad)
+            line = main.__code__.co_firstlineno + 3
+            downstream = srt.sum(srt.add(bad, good, stream=other)).to(peer)
+            assert await values(srt.add(good, good, stream=stream)) == [4] * 4
+            for wait in downstream.item, downstream.wait, bad.numpy, bad[1:].wait, bad.numpy:
+                with pytest.raises(srt.StreamError, match=f"py:{line} .*on purpose") as caught:
+                    await wait()
+                assert isinstance(caught.value.__cause__, ZeroDivisionError)
+
+    run(main)
+
+
+async def test_overwriting_mends_exactly_what_was_overwritten(device):
+    x = await spoiled((4, 4))
+    srt.copy(1, out=x[:, :2])
+    assert await values(x[1:, 1]) == [1] * 3
+    with pytest.raises(srt.StreamError):
+        await x[0].wait()
+    await srt.upload(np.full((4, 2), 2, "int32"), out=x[:, 2:])
+    assert await srt.sum(x).item() == 24
+
+
+async def test_a_failure_spoils_only_the_view_it_would_have_written(device):
+    x = srt.zeros((2, 4), "int32")
+    srt.current_stream().call(explode, x[:, ::2])
+    assert await values(x[:, 1::2]) == [[0, 0], [0, 0]]
+    with pytest.raises(srt.StreamError):
+        await x.wait()
+
+
+async def test_a_call_on_spoiled_data_does_not_run(device):
+    ran, other = [], srt.zeros(1)
+    await srt.current_stream().call(lambda *_: ran.append(1), await spoiled(2), other).wait()
+    with pytest.raises(srt.StreamError):
+        await other.wait()
+    assert not ran
+
+
+async def test_a_wait_is_not_misled_by_a_later_overwrite(device):
+    async def outcome():
+        with pytest.raises(srt.StreamError):
+            await x.wait()
+
+    async with srt.Stream() as stream:
+        x, gate = srt.zeros(2), hold(stream)
+        stream.call(explode, x)
+        async with background(outcome) as done:
+            for _ in range(5):
+                await tick()
+            srt.copy(1, out=x)
+            gate.release()
+            await eventually(lambda: done)
+        assert await values(x) == [1, 1]
+
+
+async def test_each_failure_is_raised_once_and_in_order(device):
+    stream = srt.Stream()
+    early = stream.record()
+    first = stream.call(lambda: {}["first"])
+    stream.call(lambda: {}["second"])
+    await early.wait()
+    with pytest.raises(srt.StreamError, match="first"):
+        await stream.drain()
+    await first.wait()
+    with pytest.raises(srt.StreamError, match="second"):
+        stream.synchronize()
+    await stream.drain()
+
+
+async def test_a_normal_exit_raises_what_nobody_received(device):
+    with pytest.raises(srt.StreamError, match="SystemExit"):
+        async with srt.Stream() as stream:
+            stream.call(exit, 3)
+    assert stream.closed
+
+
+async def test_a_failure_that_nobody_receives_is_logged_once(device):
+    gc.collect()
+    with capture_logs() as logs:
+        stream = srt.Stream()
+        stream.call(lambda: {}["unheard"])
+        await stream.throttle(0)
+        stream.close()
+        del stream
+        await eventually(lambda: gc.collect() < 0 or logs)
+    assert [entry["log_level"] for entry in logs if "unheard" in entry["failure"]] == ["warning"]
+
+
+async def test_a_kept_failure_does_not_keep_the_memory(device):
+    stream, before = srt.Stream(), allocated(device)
+    stream.call(explode, srt.zeros(1 << 16, "uint8", stream=stream))
+    await stream.throttle(0)
+    await eventually(lambda: allocated(device) <= before)
+    with pytest.raises(srt.StreamError):
+        await stream.drain()

@@ -1,0 +1,89 @@
+"""A captured net, which is fused, gives the bits of the same operators enqueued one by one."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import streamrt as srt
+from streamrt._model.dtypes import resolve
+from tests.conformance.reference import sample
+from tests.support import assert_same
+
+WINDOWS = [np.s_[1:-1, 1:-1]] * 4 + [np.s_[:-2, 1:-1], np.s_[1:-1, 2:], np.s_[-2:0:-1, 1:-1]]
+OPS = ["maximum", "minimum", "add", "multiply", "copy", "less", "gradient", "min", "any", "sum"]
+PICK = st.integers(0, 1000)
+STEPS = st.lists(
+    st.tuples(st.sampled_from(OPS), PICK, PICK, st.none() | PICK), min_size=2, max_size=7
+)
+
+
+def perform(steps, grids, cells):
+    """Enqueue the steps, and return the last result. The other temporaries are dropped."""
+    places = [grid[window] for window in WINDOWS for grid in grids]
+    made = []
+    for op, first, second, third in steps:
+        a = [*made[-1:] * 9, *made, *places][first % (len(made[-1:]) * 9 + len(made) + len(places))]
+        b = [*made, *places, *cells, 3][second % (len(made) + len(places) + len(cells) + 1)]
+        out = None if third is None else places[third % len(places)]
+        if op == "min":
+            srt.min(a, out=[*cells, grids[0][1, 1]][second % 3])
+        elif op in {"any", "sum"}:
+            srt.cast(getattr(srt, op)(srt.less(a, b)), a.dtype, out=cells[second % 2])
+        elif op == "less":
+            made.append(srt.cast(srt.less(a, b), a.dtype, out=out))
+        elif op == "gradient":
+            made += srt.maximum_grad(a, b, a, b)
+        else:
+            made.append(getattr(srt, op)(*([a] if op == "copy" else [a, b]), out=out))
+    return made[-1] if made else cells[0]
+
+
+@given(
+    steps=STEPS,
+    dtype=st.sampled_from(["float32", "int16", "float16", "uint8"]).map(resolve),
+    shape=st.sampled_from([(3, 3), (5, 6), (7, 150)]),
+)
+@settings(max_examples=settings().max_examples * 2)
+async def test_fused_equals_unfused(device, steps, dtype, shape):
+    outcomes = []
+    for captured in False, True:
+        grids = [await srt.upload(sample(seed, shape, dtype)) for seed in range(2)]
+        cells = [srt.full((), value, dtype) for value in (1, 2)]
+        if captured:
+            with srt.capture() as net:
+                last = perform(steps, grids, cells)
+        for _ in range(2):
+            if captured:
+                net.launch()
+            else:
+                last = perform(steps, grids, cells)
+        outcomes.append([await each.numpy() for each in (*grids, *cells, last)])
+    for plain, fused in zip(*outcomes, strict=True):
+        assert_same(fused, plain)
+
+
+async def test_a_chain_becomes_one_kernel_that_skips_unseen_temporaries(device):
+    x = await srt.upload(np.arange(100, dtype="int32"))
+    with srt.capture() as net:
+        seen = srt.add(x, 1)
+        top = srt.max(srt.multiply(srt.minimum(seen, 50), 2))
+    await net.launch().wait()
+    (kernel,) = net._optimised()
+    assert kernel.writes == [seen._region, top._region]
+    del seen
+    await net.launch().wait()
+    assert net._optimised()[0].writes == [top._region]
+    assert await top.item() == 100
+
+
+async def test_a_temporary_that_another_net_reads_is_written(device):
+    x = srt.full(10, 2, "int32")
+    with srt.capture() as first:
+        shared = srt.add(x, 1)
+        srt.add(shared, 1, out=x)
+    with srt.capture() as second:
+        total = srt.sum(shared)
+    del shared
+    first.launch()
+    second.launch()
+    assert await total.item() == 30

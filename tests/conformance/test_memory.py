@@ -1,0 +1,144 @@
+"""Memory outlives its last command, and its bytes cannot be read early."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import streamrt as srt
+from streamrt.testing import hold
+from tests.support import allocated, assert_same, assert_waits, eventually, values
+
+
+@pytest.mark.parametrize("ordering", ["auto", "strict", "manual"])
+async def test_freed_memory_stays_until_another_stream_has_read_it(device, ordering):
+    a, b = srt.Stream(ordering=ordering), srt.Stream(ordering=ordering)
+    x = srt.full(100, 7, "int32", stream=a)
+    a.record().block(b)
+    with hold(b):
+        y = srt.copy(x, stream=b)
+        del x
+        junk = [srt.full(100, -1, "int32", stream=a) for _ in range(8)]
+        await a.drain()  # so the free made nobody wait
+    assert await values(y) == [7] * 100
+    assert len(junk) == 8
+
+
+async def test_one_stream_reuses_memory_without_waiting(device):
+    async with srt.Stream() as stream:
+        x = srt.zeros(1024, "int32")
+        before = allocated(device)
+        with hold(stream):
+            for _ in range(200):
+                x = srt.add(x, 1)
+            assert allocated(device) <= before + 2 * x.nbytes
+        assert await values(x[:2]) == [200, 200]
+
+
+async def test_a_refused_command_does_not_free_a_reused_block_early(device):
+    strict, other = srt.Stream(ordering="strict"), srt.Stream()
+    racy = srt.zeros(777, "int32", stream=other)
+    x = srt.full(777, 5, "int32", stream=strict)
+    await x.wait()
+    with hold(strict):
+        total = srt.sum(x, stream=strict)
+        del x
+        with pytest.raises(srt.RaceError):
+            srt.copy(racy, stream=strict)
+        junk = [srt.zeros(777, "int32", stream=other) for _ in range(4)]
+        await junk[-1].wait()
+    assert await total.item() == 5 * 777
+
+
+async def test_memory_is_flat_over_many_short_lived_streams(device):
+    weights = srt.full(64, 1, "int32")
+    await weights.wait()
+    before = allocated(device)
+    for _ in range(10_000 if device.type == "cpu" else 150):
+        async with srt.Stream():
+            srt.add(weights, 1)
+    assert allocated(device) <= before
+    assert len(weights._region.reads) < 8
+
+
+async def test_memory_returns_with_nobody_waiting(device):
+    stream = srt.Stream()
+    with hold(stream):
+        srt.zeros(1 << 16, "uint8", stream=stream)
+        held = allocated(device)
+    await eventually(lambda: device.status().allocated_bytes <= held - (1 << 16))
+
+
+@pytest.mark.parametrize("size", [16, 100_000])
+@pytest.mark.parametrize("pin", [False, True])
+async def test_an_upload_delivers_what_the_array_held_at_the_call(device, size, pin):
+    array = await srt.pinned(size, "int32") if pin else np.empty(size, "int32")
+    async with srt.Stream() as stream:
+        with hold(stream):
+            tensors, reused = [], srt.empty(size, "int32")
+            for value in range(100 if size < 100 else 4):
+                array[:] = value
+                tensors.append(await srt.upload(array))
+            await srt.upload(array, out=reused)
+            array[:] = -1
+        for value, tensor in enumerate(tensors):
+            assert (await tensor.numpy() == value).all()
+        assert (await reused.numpy() == value).all()
+
+
+@pytest.mark.parametrize("rows", [3, 2100])
+async def test_any_array_goes_up_and_comes_down(device, rows):
+    array = np.random.default_rng(0).integers(0, 1 << 30, (rows, 1100), "int64")
+    for source in array, array.T, array[::-1, ::3], array.astype(">i8"):
+        assert_same(await (await srt.upload(source)).numpy(), source.astype("int64"))
+    x = await srt.upload(array)
+    for out in np.empty_like(array, order="F"), await srt.pinned(array.shape, "int64"):
+        assert await x.numpy(out) is out
+        assert_same(out, array)
+
+
+async def test_empty_tensors_and_scalars_travel(device, peer):
+    assert (await (await srt.upload(np.empty((0, 3)))).to(peer).numpy()).shape == (0, 3)
+    assert await (await srt.upload(np.float16(1.5))).to(peer).item() == 1.5
+
+
+@pytest.mark.parametrize("pin", [False, True])
+async def test_a_cancelled_download_leaves_the_array_alone(device, pin):
+    out = await srt.pinned(50_000, "int32") if pin else np.empty(50_000, "int32")
+    out[:] = 0
+    async with srt.Stream() as stream:
+        with hold(stream):
+            x = srt.full(50_000, 9, "int32")
+            await assert_waits(x.numpy, out)
+        srt.add(x, 1, out=x)  # follows the abandoned download
+    assert not out.any()
+
+
+async def test_an_array_kept_by_a_call_stays_valid(device):
+    kept = []
+    await srt.current_stream().call(kept.append, srt.full(99, 3, "int8")).wait()
+    for _ in range(4):
+        await srt.zeros(99, "int8").wait()
+    assert (kept[0] == 3).all()
+
+
+def test_bytes_cannot_be_read_early(device):
+    x = srt.zeros(1)
+    for look, remedy in [
+        (bool, "item"),
+        (float, "item"),
+        (np.asarray, "numpy"),
+        (pickle.dumps, "numpy"),
+        (lambda t: t == t, "streamrt.equal"),
+        (lambda t: t != 0, "not_equal"),
+    ]:
+        with pytest.raises(TypeError, match=remedy):
+            look(x)
+
+
+async def test_an_allocation_that_cannot_fit_is_refused_at_the_call(device):
+    async with srt.Stream() as stream:
+        with pytest.raises(srt.OutOfMemoryError, match="no room for"):
+            srt.zeros(1 << 60, "uint8")
+        assert stream.query()
+        assert await values(srt.zeros(2, "uint8")) == [0, 0]

@@ -1,0 +1,74 @@
+"""Views, overlaps and the atlas, against NumPy and brute force."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+from streamrt._model.atlas import Atlas
+from streamrt._model.dtypes import resolve
+from streamrt._model.extent import Extent, Runs
+from streamrt._model.layout import contiguous, strided
+
+INT16 = resolve("int16")
+MANY = settings(max_examples=300)
+
+
+@st.composite
+def extents(draw):
+    shape = draw(hnp.array_shapes(min_dims=0, max_dims=3, max_side=4))
+    strides = tuple(2 * draw(st.sampled_from([0, 1, 1, 2, 3, -1, 8, 8, -8, 24])) for _ in shape)
+    return Extent(1000 + 2 * draw(st.integers(0, 40)), strided(INT16, shape, strides))
+
+
+def byte_set(extent):
+    layout = extent.layout
+    starts = [extent.address + int(np.dot(i, layout.strides)) for i in np.ndindex(layout.shape)]
+    return {start + byte for start in starts for byte in range(2)}
+
+
+def as_set(runs):
+    return {byte for a, b in zip(runs.starts, runs.ends, strict=True) for byte in range(a, b)}
+
+
+@MANY
+@given(extents(), extents())
+def test_set_operations(a, b):
+    mine, theirs = byte_set(a), byte_set(b)
+    assert a.overlaps(b) == bool(mine & theirs)
+    assert theirs <= mine or not a.covers(b)
+    assert as_set(Runs.of(a) & Runs.of(b)) == mine & theirs
+    assert as_set(Runs.of(a) - Runs.of(b)) == mine - theirs
+    assert bool(Runs.of(a) - Runs.of(b)) == bool(mine - theirs)
+    assert len(mine) == a.layout.nbytes or not a.layout.writable
+
+
+@given(st.lists(extents(), min_size=12, max_size=30))
+def test_an_atlas_finds_exactly_the_overlaps(items):
+    atlas = Atlas()
+    for item in items:
+        atlas.add(item)
+    atlas.remove(items[0])
+    for probe in items:
+        assert set(atlas.overlapping(probe)) == {i for i in items[1:] if i.overlaps(probe)}
+
+
+@MANY
+@given(st.data())
+def test_views_match_numpy(data):
+    shape = data.draw(hnp.array_shapes(min_dims=0, max_dims=4, max_side=4))
+    array = np.arange(np.prod(shape, dtype=int), dtype=INT16).reshape(shape)
+    key = data.draw(hnp.basic_indices(shape, allow_newaxis=True))
+    offset, layout = contiguous(INT16, shape).index(key)
+    order = data.draw(st.permutations(range(len(layout.shape))))
+    layout, expected = layout.transpose(order), np.asarray(array[key]).transpose(order)
+    assert Extent(array.ctypes.data + offset, layout).array().tolist() == expected.tolist()
+
+    factor = data.draw(st.sampled_from([n for n in (1, 2, 3, 4) if expected.size % n == 0]))
+    sizes = data.draw(st.permutations([factor, expected.size // factor, 1]))
+    try:
+        reshaped = Extent(array.ctypes.data + offset, layout.reshape(sizes)).array()
+    except ValueError:
+        assert not np.shares_memory(expected.reshape(sizes), array)
+    else:
+        assert reshaped.tolist() == expected.reshape(sizes).tolist()

@@ -1,0 +1,116 @@
+"""Helpers that tests of any area share."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import sniffio
+import trio
+
+import streamrt as srt
+from streamrt._model.dtypes import FLOATS
+
+ROOT = Path(__file__).parents[1]
+
+
+def assert_same(actual, expected):
+    """Assert equal shapes, dtypes and bits, apart from the payloads of NaNs."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    bits = f"u{actual.dtype.itemsize}"
+    differ = actual.view(bits) != expected.view(bits)
+    if actual.dtype in FLOATS:
+        with np.errstate(invalid="ignore"):
+            differ &= ~(np.isnan(actual) & np.isnan(expected))
+    assert not differ.any(), f"got {actual[differ]}, expected {expected[differ]}"
+
+
+async def values(tensor):
+    return (await tensor.numpy()).tolist()
+
+
+def explode(*_):
+    raise ZeroDivisionError("on purpose")
+
+
+def allocated(device):
+    gc.collect()
+    return device.status().allocated_bytes
+
+
+async def tick():
+    await (trio.sleep(0) if sniffio.current_async_library() == "trio" else asyncio.sleep(0))
+
+
+async def eventually(condition):
+    """Yield until something holds. The test's timeout is what fails it."""
+    while not condition():
+        await (trio if sniffio.current_async_library() == "trio" else asyncio).sleep(0.001)
+
+
+@contextlib.asynccontextmanager
+async def background(function, *args):
+    """Run a task during the block, then cancel it in its loop's own way. Yields its results."""
+    results = []
+
+    async def main():
+        results.append(await function(*args))
+
+    if sniffio.current_async_library() == "trio":
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(main)
+            yield results
+            nursery.cancel_scope.cancel()
+        return
+    task = asyncio.create_task(main())
+    try:
+        yield results
+    finally:
+        task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+async def assert_waits(function, *args):
+    """Assert that an async call is still waiting after many turns of the loop, and cancel it."""
+    async with background(function, *args) as results:
+        for _ in range(30):
+            await tick()
+    assert not results
+
+
+def counter_loop(limit, **options):
+    """Return a loop that counts to `limit`, or for ever with None, and its counter."""
+    count, going = srt.zeros((), "int64"), srt.empty((), bool)
+    with srt.capture() as test:
+        srt.less(count, 2**62 if limit is None else limit, out=going)
+    with srt.capture() as body:
+        srt.add(count, 1, out=count)
+    return srt.While(going, body, test, **options), count
+
+
+def python(source, *args, env=None, **options):
+    """Start a script in a new interpreter, with text pipes."""
+    return subprocess.Popen(
+        [sys.executable, "-c", textwrap.dedent(source), *args],
+        cwd=ROOT,
+        env={**os.environ, **(env or {})},
+        text=True,
+        **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
+    )
+
+
+def run_python(source, *args, env=None, timeout=120):
+    """Run a script to its end, and return its exit code, output and errors."""
+    with python(source, *args, env=env) as process:
+        try:
+            output, errors = process.communicate(timeout=timeout)
+        finally:
+            process.kill()
+    return process.returncode, output, errors
