@@ -10,6 +10,8 @@ namespace {
 
 // What the tiles of all operands and temporaries should take together.
 constexpr int64 tile_bytes = 32 << 10;
+// The elements of a tile that only one call sees. Sums count on there being a bound.
+constexpr int64 lone_area = 1 << 15;
 // Room for the most temporaries that a map can have, with a tile of the least size.
 constexpr int64 least_tile = 64;
 constexpr int64 scratch_bytes = 192 * least_tile * 8;
@@ -89,6 +91,11 @@ public:
     }
 
     void run(const uint64* words) const override {
+        if (one_call_ && &listing_for(words) == &usual_) {
+            Rows slots[max_operands];
+            bind_operands(words, slots);
+            return run_tile(usual_, slots, ~0ull, geometry_.columns.length, geometry_.rows.length);
+        }
         uint64 results[max_operands];
         begin(results);
         interpret(words, results, nullptr, 0, items);
@@ -127,8 +134,8 @@ private:
         const int64 temporaries = std::max(bytes(usual_), bytes(in_place_));
         const int64 width = geometry_.columns.length, height = geometry_.rows.length;
         int64 area = tile_bytes / std::max<int64>(element_bytes + temporaries, 1);
-        // A lone call leaves nothing in the cache for another, but a sum needs a bound.
-        if (temporaries == 0 && usual_.each_tile.size() == 1 && !geometry_.transposed) area = 1 << 15;
+        const bool lone = usual_.temporaries.empty() && usual_.each_tile.size() == 1;
+        if (lone && temporaries == 0 && !geometry_.transposed) area = lone_area;
         area = std::max(area / least_tile * least_tile, least_tile);
 
         tile_width_ = std::min(width, area);
@@ -144,6 +151,7 @@ private:
         items_across_ = divide_up(width, tile_width_);
         items = items_per_plane_ = items_across_ * divide_up(height, item_height_);
         for (const Axis& axis : geometry_.outer) items *= axis.length;
+        one_call_ = lone && accumulators_.empty() && geometry_.outer.empty() && width * height <= area;
     }
 
     const Listing& listing_for(const uint64* words) const {
@@ -180,16 +188,29 @@ private:
         return outputs;
     }
 
+    // Return the first slot after those of the operands.
+    Rows* bind_operands(const uint64* word, Rows* slot) const {
+        for (const auto& [pitch, step, in_memory] : operands_) {
+            *slot++ = {in_memory ? address(*word) : bytes_of(word), pitch, step};
+            ++word;
+        }
+        return slot;
+    }
+
+    // Return how many rows to take at a time. A lone call has nothing to leave in the cache.
+    int64 rows_at_a_time(const Listing& listing, uint64 outputs) const {
+        if (items_across_ > 1 || geometry_.flat || geometry_.transposed) return tile_height_;
+        const auto needed = [=](const Instruction& step) { return (step.outputs & outputs) != 0; };
+        if (std::ranges::count_if(listing.each_tile, needed) > 1) return tile_height_;
+        return std::max(lone_area / tile_width_, tile_height_);
+    }
+
     void interpret(const uint64* words, uint64* results, uint64* state, int64 first, int64 end) const {
         alignas(cache_line) char scratch[scratch_bytes];
         Rows slots[256];
         const Listing& listing = listing_for(words);
 
-        Rows* slot = slots;
-        for (const Operand& operand : operands_) {
-            const uint64* word = words + (slot - slots);
-            *slot++ = {operand.in_memory ? address(*word) : bytes_of(word), operand.pitch, operand.step};
-        }
+        Rows* slot = bind_operands(words, slots);
         for (size_t i = 0; i < accumulators_.size(); ++i) {
             slots[accumulators_[i].operand].data = bytes_of(&results[i]);
         }
@@ -221,11 +242,15 @@ private:
         int64 plane = item / items_per_plane_;
         int64 row = item % items_per_plane_ / items_across_ * item_height_;
         int64 column = item % items_across_ * tile_width_;
+        int64 most_rows = rows_at_a_time(listing, outputs);
         for (; item < end; ++plane, row = 0) {
             find_plane(plane, origins, corners);
             while (row < height && item < end) {
-                if (!(outputs = undecided(outputs, results, state))) return;
-                int64 rows = std::min(tile_height_, height - row);
+                if (const uint64 left = undecided(outputs, results, state); left != outputs) {
+                    if (left == 0) return;
+                    most_rows = rows_at_a_time(listing, outputs = left);
+                }
+                int64 rows = std::min(most_rows, height - row);
                 if (items_across_ == 1) rows = std::min(rows, end - item);
                 for (int i = 0; i < word_count; ++i) {
                     slots[i].data = corners[i] + row * slots[i].pitch + column * slots[i].step;
@@ -258,6 +283,7 @@ private:
     const std::vector<Accumulator> accumulators_;
     std::vector<Operand> operands_;
     Listing usual_, in_place_;
+    bool one_call_;  // Tiny kernels are the most frequent, so they skip the interpreter.
     int64 tile_width_, tile_height_, scratch_width_, scratch_area_;
     int64 item_height_, items_across_, items_per_plane_;
 };

@@ -137,19 +137,47 @@ private:
             case Op::logical_or:
                 for (int& source : sources) source = convert(source, DType::boolean);
                 op = op == Op::logical_or ? Op::maximum : Op::minimum;
-                return emit(isa_.extreme(op, DType::boolean, 2), Kind::repeatable, result, sources);
+                return emit(isa_.extreme(op, DType::boolean, 2, false), Kind::repeatable, result, sources);
             default: break;
         }
         return emit(isa_.elementwise(op, places_[sources[0]].dtype), Kind::other, result, sources);
     }
 
+    // Whether just one step uses a value, once, and no output does.
+    bool private_to_a_step(int value) const {
+        int64 uses = 0;
+        for (const Step& step : spec_.steps) uses += std::ranges::count(step.values, value);
+        return uses == 1 && std::ranges::count(spec_.outputs, value, &Output::value) == 0;
+    }
+
+    // Try to do maximum(minimum(...), bound), or its mirror image, in one call. That leaves the
+    // call for the inner step unneeded.
+    bool clamp(const Step& step, int value, int bound, int result) {
+        if (value < inputs_ || !private_to_a_step(value)) return false;
+        const Step& inner = spec_.steps[value - inputs_];
+        const int arity = int(inner.values.size()) + 1;
+        if (inner.op != (step.op == Op::maximum ? Op::minimum : Op::maximum)) return false;
+        if (arity > max_arity) return false;
+        const RowFunction function = isa_.extreme(inner.op, step.dtype, arity, true);
+        if (!function) return false;
+        std::vector<int> sources{read(bound)};
+        for (int source : inner.values) sources.push_back(read(source));
+        emit(function, Kind::repeatable, result, sources);
+        return true;
+    }
+
     int extreme(const Step& step, int result) {
+        const std::vector<int>& values = step.values;
+        if (values.size() == 2 && (clamp(step, values[0], values[1], result) ||
+                                   clamp(step, values[1], values[0], result))) {
+            return result;
+        }
         std::vector<int> sources;
         const auto combine = [&](int into) {
             const int arity = int(sources.size());
-            return emit(isa_.extreme(step.op, step.dtype, arity), Kind::repeatable, into, sources);
+            return emit(isa_.extreme(step.op, step.dtype, arity, false), Kind::repeatable, into, sources);
         };
-        for (int value : step.values) {
+        for (int value : values) {
             if (sources.size() == max_arity) sources = {combine(temporary(step.dtype))};
             sources.push_back(read(value));
         }

@@ -65,8 +65,9 @@ struct InstructionSet {
     const char* name;
     int vector_bytes;
 
-    // Minimum or maximum of 2 to `max_arity` sources.
-    RowFunction (*extreme)(Op, DType, int arity);
+    // Minimum or maximum of 2 to `max_arity` sources. If `clamped`, the first source is instead a
+    // bound that meets the result in the opposite operation; some dtypes then give null.
+    RowFunction (*extreme)(Op, DType, int arity, bool clamped);
     // Gradient, arithmetic, equal, not_equal, less, less_equal, or logical_not of bool.
     RowFunction (*elementwise)(Op, DType);
     RowFunction (*cast)(DType to, DType from);

@@ -10,7 +10,14 @@ namespace srt::cpu::SRT_ISA {
 namespace {
 
 template <class To> struct Cast {
-    template <class From> SRT_INLINE To of(From x) { return cast<To>(x); }
+    template <class From> SRT_INLINE To of(From x) {
+        if constexpr (is_same<From, boolean> && is_float<To>) {
+            // GCC leaves the plain form scalar.
+            return from_bits<To>(Bits<To>(-Bits<To>(truth(x))) & to_bits(cast<To>(1.0f)));
+        } else {
+            return cast<To>(x);
+        }
+    }
 };
 
 #ifdef __F16C__

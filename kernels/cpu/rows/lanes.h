@@ -16,7 +16,7 @@
 
 namespace srt::cpu::SRT_ISA {
 
-RowFunction extreme(Op, DType, int arity);
+RowFunction extreme(Op, DType, int arity, bool clamped);
 RowFunction elementwise(Op, DType);
 RowFunction cast_rows(DType to, DType from);
 RowFunction move(int element_size);
@@ -36,6 +36,10 @@ constexpr int vector_bytes = 32;
 #else
 constexpr int vector_bytes = 16;
 #endif
+
+// The best width for a loop that does little but load. Unless it is aligned, every vector of 64
+// bytes straddles two cache lines, and such a loop runs about a fifth slower.
+constexpr int load_bytes = vector_bytes < 32 ? vector_bytes : 32;
 
 // Call `function` with an element of the type that `dtype` names.
 template <class Function> auto with_type(DType dtype, Function function) {
@@ -82,7 +86,7 @@ template <int... I> struct Indices {};
 template <int Count, int... I> struct CountTo : CountTo<Count - 1, Count - 1, I...> {};
 template <int... I> struct CountTo<0, I...> { using Type = Indices<I...>; };
 
-template <class Rule, class Out, class In, int... I>
+template <class Rule, class Out, class In, bool Repeatable, int... I>
 SRT_INLINE void apply(const Rows* slots, const uint8* args, int64 width, int64 height,
                       Indices<I...>) {
     constexpr int64 lanes = vector_bytes / (sizeof(In) < sizeof(Out) ? sizeof(In) : sizeof(Out));
@@ -104,18 +108,21 @@ SRT_INLINE void apply(const Rows* slots, const uint8* args, int64 width, int64 h
     }
     const int64 last = width - lanes;
     for (; height > 0; --height, out += out_pitch, ((in[I] += in_pitch[I]), ...)) {
-        for (int64 column = 0; column < width; column += lanes) {
-            const int64 start = minimum(column, last);
+        // Where vectors may overlap anyway, the second steps back to align the stores.
+        int64 next = Repeatable ? lanes - uint64(out) % vector_bytes / sizeof(Out) : lanes;
+        for (int64 start = 0;; start = minimum(next, last), next += lanes) {
             SRT_LANES
             for (int64 lane = 0; lane < lanes; ++lane) compute(start + lane);
+            if (start == last) break;
         }
     }
 }
 
-// The row function that applies `Rule::of` to `Arity` sources.
-template <class Rule, class Out, class In, int Arity>
+// The row function that applies `Rule::of` to `Arity` sources. The rule is `Repeatable` if doing
+// it twice in place is harmless.
+template <class Rule, class Out, class In, int Arity, bool Repeatable = false>
 void map_rows(const Rows* slots, const uint8* args, int64 width, int64 height) {
-    apply<Rule, Out, In>(slots, args, width, height, typename CountTo<Arity>::Type{});
+    apply<Rule, Out, In, Repeatable>(slots, args, width, height, typename CountTo<Arity>::Type{});
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ template <int Bytes> SRT_INLINE void copy_vector(char* to, const char* from) {
 }
 
 // Copy rows of `bytes` with the widest vectors that fit in them.
-template <int Bytes = vector_bytes>
+template <int Bytes = load_bytes>
 SRT_INLINE void copy_rows(Rows to, Rows from, int64 bytes, int64 height) {
     if constexpr (Bytes > 1) {
         if (bytes < Bytes) return copy_rows<Bytes / 2>(to, from, bytes, height);
@@ -35,7 +35,7 @@ SRT_INLINE void copy_rows(Rows to, Rows from, int64 bytes, int64 height) {
     const int64 last = bytes - Bytes;
     for (; height > 0; --height, to.data += to.pitch, from.data += from.pitch) {
         copy_vector<Bytes>(to.data, from.data);
-        if constexpr (Bytes == vector_bytes) {
+        if constexpr (Bytes == load_bytes) {
             // A store that straddles two cache lines costs more than such a load.
             for (int64 at = Bytes - uint64(to.data) % Bytes; at < last; at += Bytes) {
                 copy_vector<Bytes>(to.data + at, from.data + at);

@@ -12,7 +12,7 @@ _STOP = 0
 
 
 class Callbacks:
-    """Callbacks by token. Workers post the tokens to a mailbox, and the thread sleeps on its pipe."""
+    """Callbacks by token. Workers post tokens to a mailbox, and the thread sleeps on its pipe."""
 
     def __init__(self) -> None:
         doorbell, ringer = os.pipe()

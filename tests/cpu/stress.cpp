@@ -1,0 +1,268 @@
+// Queues and kernels under load and without Python, for `make sanitize`. It checks results, but
+// mostly it gives the sanitizers something to see: every buffer is exactly as large as its view.
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <future>
+#include <numeric>
+#include <random>
+
+#include "memory.h"
+#include "queue.h"
+
+#define CHECK(condition) \
+    ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
+
+namespace srt::cpu {
+namespace {
+
+using Words = std::vector<uint64>;
+using QueuePtr = std::shared_ptr<Queue>;
+
+void wait(Queue& queue, uint64 ticket) {
+    const auto done = std::make_shared<std::promise<void>>();
+    const std::future<void> future = done->get_future();
+    if (queue.watch(ticket, [done] { done->set_value(); })) {
+        CHECK(future.wait_for(std::chrono::minutes(2)) == std::future_status::ready);
+    }
+}
+
+template <class Submit> uint64 insist(Queue& queue, Submit submit) {
+    for (;; wait(queue, queue.half_empty())) {
+        if (const uint64 ticket = submit()) return ticket;
+    }
+}
+
+uint64 launch(Queue& queue, const KernelPtr& kernel, const Words& words) {
+    return insist(queue, [&] { return queue.launch(kernel, words.data()); });
+}
+
+struct Random {
+    int below(size_t bound) { return int(engine() % bound); }
+    template <class T> T among(std::vector<T> options) { return options[below(options.size())]; }
+    DType dtype() { return DType(below(13)); }
+
+    Extents shape() {
+        return among<Extents>({{1}, {7}, {65}, {5000}, {60'001}, {3, 3}, {900, 3}, {3, 2500},
+                               {37, 41}, {130, 200}, {5, 17, 65}, {40, 2, 3}});
+    }
+
+    std::mt19937_64 engine;
+};
+
+struct Array {
+    Array(Random& random, const Extents& shape, DType dtype, bool may_broadcast) {
+        std::vector<int> order(shape.size());
+        std::iota(order.rbegin(), order.rend(), 0);
+        if (random.below(4) == 0) std::shuffle(order.begin(), order.end(), random.engine);
+        strides.resize(shape.size());
+        int64 span = size_of(dtype);
+        for (int dim : order) {
+            const int64 step = random.among<int64>({1, 1, 1, 1, 1, 1, 1, -1, 2, 3, 4, !may_broadcast});
+            strides[dim] = step * span;
+            if (step < 0) offset += span * (shape[dim] - 1);
+            span += std::abs(step) * span * (shape[dim] - 1);
+        }
+        bytes.resize(span);
+        uint64 state = random.engine();
+        for (uint8& byte : bytes) byte = (state = state * 6364136223846793005 + 1) >> 56;
+    }
+
+    uint64 word() const { return uint64(bytes.data()) + offset; }
+
+    std::vector<uint8> bytes;
+    Extents strides;
+    int64 offset = 0;
+};
+
+// Run a kernel through a queue, which may split it, and whole on this thread. They must agree.
+void compare(Queue& queue, const KernelPtr& kernel, Words words, std::vector<Array> outputs) {
+    std::vector<Array> twins = outputs;
+    Words twin_words = words;
+    for (const Array& output : outputs) words.push_back(output.word());
+    for (const Array& twin : twins) twin_words.push_back(twin.word());
+    const uint64 ticket = launch(queue, kernel, words);
+    kernel->run(twin_words.data());
+    wait(queue, ticket);
+    for (size_t i = 0; i < outputs.size(); ++i) CHECK(outputs[i].bytes == twins[i].bytes);
+}
+
+Step random_step(Random& random, int value, DType dtype) {
+    const Op op = Op(random.below(16));
+    const bool arithmetic = op >= Op::add && op <= Op::multiply;
+    if (op == Op::cast || (arithmetic && dtype == DType::boolean)) {
+        return {Op::cast, {value}, random.dtype()};
+    }
+    const int arity = op <= Op::minimum       ? 2 + random.below(10)
+                      : op == Op::gradient    ? 3
+                      : op == Op::logical_not ? 1
+                                              : 2;
+    return {op, std::vector(arity, value), op >= Op::equal ? DType::boolean : dtype};
+}
+
+void stress_map(const InstructionSet& isa, Queue& queue, Random& random) {
+    MapSpec spec{random.shape(), {}, {}, {}};
+    const DType first = random.dtype();
+    const Array source(random, spec.shape, first, true), other(random, spec.shape, first, true);
+    spec.inputs = {{first, {}}, {first, other.strides}, {first, source.strides}};
+    DType dtype = first;
+    int value = 2;
+    for (int steps = random.below(4); steps > 0; --steps, ++value) {
+        Step& step = spec.steps.emplace_back(random_step(random, value, dtype));
+        if (dtype == first) step.values[0] = random.below(3);
+        dtype = step.dtype;
+    }
+    // Only truth is folded from floats, because the payload of a NaN may depend on the split.
+    const bool sums = dtype < DType::float16 && random.below(2);
+    const DType folded = sums ? DType::int64 : DType::boolean;
+    const std::vector outputs{Array(random, spec.shape, dtype, false), Array(random, {1}, folded, false)};
+    spec.outputs = {{value, outputs[0].strides, {}, dtype},
+                    {value, {}, sums ? Reduction::sum : Reduction::any, folded}};
+    compare(queue, make_map(isa, spec), {1, other.word(), source.word()}, outputs);
+}
+
+void stress_reduce(const InstructionSet& isa, Queue& queue, Random& random) {
+    const Extents shape = random.below(20) ? random.shape() : Extents{700, 900};
+    const DType dtype = random.dtype();
+    ReduceSpec spec{Reduction(random.below(7)), dtype, dtype, dtype, {1}, {0}, {}, {}, {}};
+    if (spec.op >= Reduction::any) {
+        spec.result = DType::boolean;
+    } else if (spec.op >= Reduction::sum && dtype >= DType::float16) {
+        spec.accumulator = dtype >= DType::float32 ? DType::float64 : DType::float32;
+    } else if (spec.op >= Reduction::sum) {
+        spec.accumulator = spec.result = spec.op == Reduction::sum ? DType::int64 : DType::float64;
+    }
+    const Array source(random, shape, dtype, true);
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+        const bool kept = random.below(2);
+        (kept ? spec.kept : spec.reduced).push_back(shape[dim]);
+        (kept ? spec.kept_strides : spec.reduced_strides).push_back(source.strides[dim]);
+    }
+    std::vector<Array> outputs;
+    for (int i = 0; i <= (spec.op == Reduction::minmax); ++i) {
+        spec.output_strides.push_back(outputs.emplace_back(random, spec.kept, spec.result, false).strides);
+    }
+    compare(queue, make_reduce(isa, spec), {source.word()}, outputs);
+}
+
+void stress_planes(const InstructionSet& isa, Queue& queue, Random& random) {
+    const int64 count = 1 + random.below(20'000);
+    const int precision = 1 + random.below(20);
+    const bool is_signed = random.below(2);
+    std::vector<float> values(count), restored(count);
+    for (float& value : values) value = float(random.below(1 << precision)) * (is_signed ? -1 : 1);
+    std::vector<uint8> planes(divide_up(count, 8) * (precision + is_signed));
+    launch(queue, make_pack(isa, DType::float32, count, precision, is_signed),
+           {uint64(values.data()), to_bits(1.0), 0, uint64(planes.data())});
+    wait(queue, launch(queue, make_unpack(isa, count, precision, is_signed),
+                       {uint64(planes.data()), to_bits(1.0), 0, uint64(restored.data())}));
+    CHECK(values == restored);
+}
+
+struct Counter {
+    Counter(const InstructionSet& isa, int64 length) : values(length) {
+        const DType dtype = DType::int64;
+        increment = make_map(isa, {{length}, {{dtype, Extents{8}}, {dtype, {}}},
+                                   {{Op::add, {0, 1}, dtype}}, {{2, {8}, {}, dtype}}});
+    }
+
+    Words words() const { return {uint64(values.data()), 1, uint64(values.data())}; }
+    bool is(int64 count) const { return std::ranges::count(values, count) == std::ssize(values); }
+
+    std::vector<int64> values;
+    KernelPtr increment;
+};
+
+std::shared_ptr<Run> endless(const Counter& counter) {
+    static const uint8 always = 1;
+    const auto program = std::make_shared<Program>();
+    program->begin_loop();
+    program->test_loop(uint64(&always), ~0ull);
+    program->enter(0);
+    program->invoke(counter.increment, counter.words());
+    program->end();
+    return std::make_shared<Run>(program);
+}
+
+// Pass a counter from queue to queue, with nothing but blocks to order its increments.
+void relay(const InstructionSet& isa, const std::shared_ptr<Pool>& pool, uint64 seed) {
+    Random random{std::mt19937_64(seed)};
+    for (const int64 length : {1, 20'000, 300'000}) {
+        Counter counter(isa, length), spinner(isa, random.among<int64>({1, 20'000}));
+        const auto background = std::make_shared<Queue>(pool, random.below(3));
+        const auto run = endless(spinner);
+        if (seed % 2) run->stop();
+        background->run(run);
+
+        const int64 laps = length == 1 ? 5000 : 2'000'000 / length;
+        std::vector<QueuePtr> queues;
+        for (int i = 0; i < 4; ++i) queues.push_back(std::make_shared<Queue>(pool, i % 3));
+        QueuePtr holder = queues[0];
+        for (int64 lap = 0; lap < laps; ++lap) {
+            if (random.below(50) == 0) queues[random.below(4)] = std::make_shared<Queue>(pool, 0);
+            const QueuePtr next = random.among(queues);
+            insist(*next, [&] { return next->block(holder, holder->record()); });
+            launch(*next, counter.increment, counter.words());
+            if (random.below(20) == 0) next->stamp(std::make_shared<Timestamp>());
+            if (random.below(100) == 0) wait(*next, next->record());
+            holder = next;
+        }
+        wait(*holder, holder->record());
+        CHECK(counter.is(laps));
+        run->stop();
+        wait(*background, background->record());
+        CHECK(run->ending == Ending::stopped && spinner.is(run->entries[0]));
+    }
+}
+
+void stress_queues(const InstructionSet& isa, int workers, int submitters) {
+    const auto pool = Pool::start(workers);
+    std::vector<std::thread> threads;
+    for (int i = 1; i <= submitters; ++i) threads.emplace_back(relay, std::cref(isa), pool, i);
+    for (std::thread& thread : threads) thread.join();
+
+    // Shutting down must end a loop that nobody stops.
+    Counter counter(isa, 300'000);
+    const auto busy = std::make_shared<Queue>(pool, 0), blocked = std::make_shared<Queue>(pool, 0);
+    wait(*busy, launch(*busy, counter.increment, counter.words()));
+    blocked->block(busy, busy->run(endless(counter)));
+    pool->shutdown();
+}
+
+void stress_large_copy(const InstructionSet& isa, Queue& queue) {
+    constexpr int64 bytes = 17'000'001;
+    Memory memory(2 * bytes);
+    const uint64 source = memory.allocate(bytes), target = memory.allocate(bytes);
+    CHECK(source && target && !memory.allocate(1));
+    address(source)[bytes - 1] = 7;
+    wait(queue, launch(queue, make_copy(isa, bytes - 3), {source + 3, target + 1}));
+    CHECK(address(target)[bytes - 3] == 7);
+    for (uint64 start : {source, target}) memory.free(start, bytes);
+}
+
+void stress(const InstructionSet& isa) {
+    const auto pool = Pool::start(4);
+    const auto queue = std::make_shared<Queue>(pool, 0);
+    Random random;
+    for (int i = 0; i < 400; ++i) {
+        stress_map(isa, *queue, random);
+        stress_reduce(isa, *queue, random);
+        if (i % 20 == 0) stress_planes(isa, *queue, random);
+    }
+    stress_large_copy(isa, *queue);
+    pool->shutdown();
+    for (int workers : {1, 2, 5}) {
+        for (int submitters : {1, 3}) stress_queues(isa, workers, submitters);
+    }
+}
+
+}  // namespace
+}  // namespace srt::cpu
+
+int main() {
+    for (const auto* isa : srt::cpu::instruction_sets()) {
+        srt::cpu::stress(*isa);
+        std::printf("%s: clean\n", isa->name);
+    }
+}
