@@ -43,3 +43,9 @@ class NoDeviceError(StreamrtError, ValueError):
 
 class CaptureError(StreamrtError, ValueError):
     """Something that needs work to run was used inside `capture()`, where nothing does."""
+
+
+# Tracebacks should show the names that users catch.
+for _error in StreamrtError, *StreamrtError.__subclasses__():
+    if _error not in {NoDeviceError, CaptureError}:
+        _error.__module__ = "streamrt"

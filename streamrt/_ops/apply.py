@@ -11,6 +11,8 @@ from streamrt._ops import checks
 from streamrt._ops.builder import Builder, Source
 from streamrt._ops.checks import Operand
 from streamrt._runtime.ambient import target_for
+from streamrt._runtime.device import Device
+from streamrt._runtime.regions import Region
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.submit import allocate, launch
 from streamrt._runtime.tensor import Tensor
@@ -30,51 +32,62 @@ def apply(
 ) -> Tensor:
     """Enqueue an operator for a public function, whose caller is the command's site.
 
-    Whether arguments are valid depends only on their layouts and device, so a plan cached under
-    those has passed every check. Anything unusual takes the general path, which raises or caches.
+    There are three ways, each quicker than the next. A call may repeat the last one into `out`.
+    Its layouts may have a cached plan, which has then passed every check. Or it is new, or unusual.
     """
     frame = sys._getframe(2)
     site = frame.f_code, frame.f_lasti
-    key: list[object] = [op, to]
-    words, reads = [], []
-    device, usual, scalars = None, True, False
     written = out._region if type(out) is Tensor else None
+    reads = []
     for x in xs:
         if type(x) is Tensor:
-            region = x._region
-            key.append(region.layout)
-            words.append(region.address)
-            reads.append(region)
-            if region.device is not device:
-                usual = usual and device is None
-                device = region.device
-            if written and region.start < written.end and written.start < region.end:
-                usual = usual and (region is written or not region.overlaps(written))
+            reads.append(x._region)
+    if written and written.last_call:
+        last_op, last_reads, plan, words = written.last_call
+        if last_op is op and last_reads == reads and len(reads) == len(xs) and to is None:
+            launch(target_for(plan.device, stream), plan, words, reads, (written,), site)
+            return out  # type: ignore[return-value]
+
+    key: list[object] = [op, to, written.layout if written else out is None]
+    words = []
+    for x in xs:
+        if type(x) is Tensor:
+            key.append(x._region.layout)
+            words.append(x._region.address)
         else:
             key.append(type(x))
             words.append(0)
-            scalars = True
-    if written:
-        key.append(written.layout)
-        usual = usual and written.device is device
-    else:
-        key.append(out is None)
     cache_key = tuple(key)
-    plan = device._plans.get(cache_key) if usual and device else None
-    if plan is None:
+    found = reads[0].device._plans.get(cache_key) if reads else None
+    if found is None or not _usual(found.device, reads, written):
         return _check_and_apply(op, xs, out, stream, to, site, cache_key)
 
-    if scalars:
+    target = target_for(found.device, stream)
+    if len(reads) < len(xs):
         for position, x in enumerate(xs):
             if not isinstance(x, Tensor):
                 words[position] = checks.scalar_word(op, position, x, reads[0].layout.dtype)
-    target = target_for(plan.device, stream)
     if written is None or out is None:
-        written, lease = allocate(target, plan.device, plan.result)  # type: ignore[arg-type]
+        written, lease = allocate(target, found.device, found.result)  # type: ignore[arg-type]
         out = Tensor(written, lease)
-    words.append(written.address)
-    launch(target, plan, words, reads, (written,), site)
+        words.append(written.address)
+    else:
+        words.append(written.address)
+        if len(reads) == len(xs):
+            written.last_call = op, reads, found, words
+    launch(target, found, words, reads, (written,), site)
     return out
+
+
+def _usual(device: Device, reads: Sequence[Region], written: Region | None) -> bool:
+    """Whether all is on one device, and no input has to be saved from the output first."""
+    for region in reads:
+        if region.device is not device:
+            return False
+        near = written and region.start < written.end and written.start < region.end
+        if near and written and region is not written and region.overlaps(written):
+            return False
+    return written is None or written.device is device
 
 
 def _check_and_apply(

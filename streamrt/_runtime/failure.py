@@ -58,8 +58,9 @@ class Failure:
         return error
 
     def report(self) -> None:
-        """Log the failure if nobody has received it. Abandoned work, with no cause, is no news."""
-        if self.cause is not None and not self.received:
+        """Log the failure if nobody has received it."""
+        # Abandoned work, which has no cause, is no news, and a lost device was logged already.
+        if not (self.received or isinstance(self.cause, DeviceLostError | None)):
             self.received = True
             log.warning("nobody awaited a failed command", failure=str(self), exc_info=self.cause)
 

@@ -104,8 +104,6 @@ class Job:
 
     def _fail(self, error: BaseException) -> None:
         self.failure = Failure.raised(self.command.name, self.command.site, error)
-        if self.line.device._lost:
-            self.failure.received = True  # every waiter hears of that anyway
         spoil(self.command.writes, self.failure)
 
     def step(self) -> None:

@@ -6,21 +6,25 @@ cancellation pierces its shields. Neither library is imported until a task of it
 
 import sys
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
+from time import perf_counter
 from typing import Protocol
 
 import sniffio
 
 from streamrt._runtime.signals import Signal
 
+_TURN = 200e-6
+"""Seconds for which an asyncio task may go on without yielding."""
+
 
 class Adapter(Protocol):
     """What the runtime needs of an event loop."""
 
-    def checkpoint(self) -> Awaitable[None]:
-        """Let other tasks run, and raise if this one is cancelled."""
+    def checkpoint(self) -> Awaitable[None] | None:
+        """Return what to await, if anything, to let other tasks run and to meet a cancellation."""
 
     async def raise_if_cancelled(self) -> None:
         """The first half of a checkpoint, for before an action."""
@@ -61,11 +65,20 @@ class _Asyncio:
         import asyncio
 
         self._asyncio = asyncio
+        self._turn = (0, 0.0)
 
-    def checkpoint(self) -> Awaitable[None]:
+    def checkpoint(self) -> Awaitable[None] | None:
+        # On asyncio, awaiting what has finished does not yield. We yield now and then all the
+        # same, or a task that only ever finds its work done would starve the loop.
+        task = self._asyncio.current_task()
+        holder, deadline = self._turn
+        if task and id(task) == holder and perf_counter() < deadline and not task.cancelling():
+            return None
+        self._turn = id(task), perf_counter() + _TURN
+        return self.pause()
+
+    def pause(self) -> Awaitable[None]:
         return self._asyncio.sleep(0)
-
-    pause = checkpoint
 
     async def raise_if_cancelled(self) -> None:
         """Do nothing: asyncio delivers a cancellation only where a task yields."""
@@ -98,7 +111,29 @@ def _adapter(library: str) -> Adapter:
 
 def running() -> Adapter:
     """Return the adapter for the loop that is running this task."""
-    return _adapter(sniffio.current_async_library())
+    # Trio names itself in sniffio's thread-local, and sniffio's search for asyncio is slow.
+    library = sniffio.thread_local.name
+    if library is None and (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
+        library = "asyncio"
+    return _adapter(library or sniffio.current_async_library())
+
+
+def interrupt_check() -> Callable[[], None]:
+    """Return a function that raises if Ctrl-C has come since, for a wait that blocks the loop.
+
+    Under `asyncio.run`, Ctrl-C raises nothing: it cancels the main task, which is not listening.
+    """
+    asyncio = sys.modules.get("asyncio")
+    tasks = asyncio.all_tasks() if asyncio and asyncio._get_running_loop() else ()
+    cancels = sum(task.cancelling() for task in tasks)
+    running = current_task()
+
+    def check() -> None:
+        if asyncio and sum(task.cancelling() for task in tasks) > cancels:
+            mine = any(task is running and task.cancelling() for task in tasks)
+            raise asyncio.CancelledError if mine else KeyboardInterrupt
+
+    return check
 
 
 def current_task() -> object:

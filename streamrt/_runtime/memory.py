@@ -120,7 +120,9 @@ class Pool:
             else:
                 users = ordering.users(whole)
             # Regions point back at their allocation, and would otherwise wait for the collector.
-            allocation.whole = allocation.atlas = allocation.views = None
+            for region in allocation.atlas or ():
+                region.last_call = None
+            whole.last_call = allocation.whole = allocation.atlas = allocation.views = None
             if allocation.size:
                 self._retire(whole.address, allocation.size, users)
 

@@ -26,6 +26,9 @@ _MAX_VIEWS = 16384
 
 def observe(line: "Line", position: int) -> None:
     """Note that the program has seen a line reach a position, and so all that this waited for."""
+    if not line.edges:
+        line.observed = max(line.observed, position)
+        return
     todo = [(line, position)]
     while todo:
         line, position = todo.pop()
@@ -53,6 +56,8 @@ def add_edge(stamp: "Stamp", source: "Stamp") -> None:
 
 def writers(region: Region) -> list["Stamp"]:
     """Return, for each line, the last command that wrote any of a region."""
+    if region is region.allocation.whole and region.allocation.atlas is None:
+        return list(region.writes.values())
     latest: dict[Line, Stamp] = {}
     for neighbour in region.neighbours():
         for stamp in neighbour.writes.values():

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from streamrt._runtime.device import Device
     from streamrt._runtime.failure import Stain
     from streamrt._runtime.line import Line, Stamp
+    from streamrt._runtime.plan import Plan
 
 
 class Region(Extent):
@@ -19,7 +20,7 @@ class Region(Extent):
     spoiled, and nothing that overlaps it is in conflict. They make the usual case one comparison.
     """
 
-    __slots__ = ("allocation", "device", "may_read", "may_write", "reads", "writes")
+    __slots__ = ("allocation", "device", "last_call", "may_read", "may_write", "reads", "writes")
 
     def __init__(self, allocation: "Allocation", address: int, layout: Layout) -> None:
         # Extent.__init__ is spelled out, since every operator without out= comes through here.
@@ -33,6 +34,8 @@ class Region(Extent):
         self.writes: dict[Line, Stamp] = {}
         self.may_read: Line | None = None
         self.may_write: Line | None = None
+        self.last_call: tuple[str, list[Region], Plan, list[int]] | None = None
+        """The operator, inputs, plan and words that last had this region as `out`."""
 
     def view(self, offset: int, layout: Layout) -> "Region":
         """Return another region of the allocation, `offset` bytes on from this one."""
@@ -68,7 +71,7 @@ class Region(Extent):
     def delist(self) -> None:
         """Forget a region that has no history left. Its next use lists it again."""
         allocation = self.allocation
-        self.may_read = self.may_write = None
+        self.may_read = self.may_write = self.last_call = None
         if allocation.atlas is not None and self in allocation.atlas:
             allocation.atlas.remove(self)
             if allocation.views:

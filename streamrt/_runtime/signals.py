@@ -48,12 +48,13 @@ class Signal:
         with lock:
             self._callbacks.pop(callback, None)
 
-    def block(self) -> None:
-        """Block this thread until the signal fires. Ctrl-C interrupts it."""
+    def block(self, now_and_then: Callback = bool) -> None:
+        """Block this thread until the signal fires, or until Ctrl-C or `now_and_then` raises."""
         woken = threading.Event()
         self.subscribe(woken.set)
         try:
-            woken.wait()
+            while not woken.wait(0.05):
+                now_and_then()
         finally:
             self.unsubscribe(woken.set)
 

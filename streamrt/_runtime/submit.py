@@ -83,7 +83,7 @@ def enqueue(line: Line, command: Command, after: Sequence[Stamp] = ()) -> Job:
         line.device._check()
         if line.closed:
             raise ValueError(f"stream {line.name!r} is closed; make a new Stream")
-        if command.droppable and len(line.backlog) >= MAX_BACKLOG:
+        if len(line.backlog) >= MAX_BACKLOG:
             raise OverloadError(
                 f"stream {line.name!r} has {MAX_BACKLOG:,} commands waiting; let the device catch "
                 "up with `await stream.throttle(max_pending)` as you enqueue"

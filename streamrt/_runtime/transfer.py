@@ -1,6 +1,5 @@
 """Copies that leave a device: uploads, downloads and copies to another device."""
 
-
 import numpy as np
 
 from streamrt._model.site import Site

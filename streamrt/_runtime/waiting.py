@@ -22,7 +22,8 @@ _SPIN = 25e-6
 async def park(signal: Signal) -> None:
     """Wait for a signal from a task. This is always a checkpoint."""
     loop = loops.running()
-    await (loop.checkpoint() if signal.fired else loop.park(signal))
+    await loop.raise_if_cancelled()
+    await (loop.pause() if signal.fired else loop.park(signal))
 
 
 async def in_thread(workers: Workers, function: Callable[[], T]) -> T:
@@ -37,7 +38,8 @@ async def in_thread(workers: Workers, function: Callable[[], T]) -> T:
 async def finished(stamps: Sequence[Stamp]) -> None:
     """Wait for commands to finish. This is always a checkpoint."""
     loop = loops.running()
-    await loop.checkpoint()
+    if checkpoint := loop.checkpoint():
+        await checkpoint
     for stamp in stamps:
         line = stamp.line
         if not (line.device._lost or stamp.done() or _spin(stamp)):
@@ -63,7 +65,8 @@ def block_until_finished(stamp: Stamp | None) -> None:
     if stamp is not None:
         with lock:
             signal = stamp.line.finished(stamp)
-        signal.block()
+        if not signal.fired:
+            signal.block(loops.interrupt_check())
 
 
 def conclude(line: Line, position: int) -> None:
@@ -99,24 +102,39 @@ async def written(region: Region) -> None:
     region.device._check()
     with lock:
         stamps = ordering.writers(region)
-        verdict: list[Failure | None] = []
-        unsettled = [stamp.line.settled(stamp) for stamp in stamps if stamp.ticket is None]
-
-        def judge() -> None:
-            # Any later, and commands enqueued after this wait began could change the answer.
-            if not verdict and all(signal.fired for signal in unsettled):
-                verdict.append(spoiler(region))
-
-        judge()
-        for signal in unsettled:
-            signal.subscribe(judge)
+        failure, verdict = spoiler(region), None
+        for stamp in stamps:
+            if stamp.ticket is None:
+                verdict = verdict or _Verdict(region, stamps)
     try:
         await finished(stamps)
     finally:
-        for signal in unsettled:
-            signal.unsubscribe(judge)
+        if verdict:
+            failure = verdict.take()
     with lock:
         for stamp in stamps:
             ordering.observe(stamp.line, stamp.position)
-    if verdict[0]:
-        raise verdict[0].receive()
+    if failure:
+        raise failure.receive()
+
+
+class _Verdict:
+    """What spoils a region at the moment when the last of its writers settles.
+
+    Any later, and commands enqueued after the wait began could change the answer.
+    """
+
+    def __init__(self, region: Region, writers: Sequence[Stamp]) -> None:
+        self._region = region
+        self._failure: Failure | None = None
+        self._signals = [stamp.line.settled(stamp) for stamp in writers if stamp.ticket is None]
+        for signal in self._signals:
+            signal.subscribe(self._judge)
+
+    def _judge(self) -> None:
+        self._failure = spoiler(self._region)
+
+    def take(self) -> Failure | None:
+        for signal in self._signals:
+            signal.unsubscribe(self._judge)
+        return self._failure

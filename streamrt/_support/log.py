@@ -27,6 +27,10 @@ def warning(event: str, **fields: object) -> None:
     # Left alone, structlog prints to stdout, which belongs to the program.
     logger = _configured() or structlog.wrap_logger(
         logging.getLogger("streamrt"),
-        processors=[structlog.processors.LogfmtRenderer(key_order=["event"])],
+        processors=[
+            structlog.dev.ConsoleRenderer(
+                colors=False, exception_formatter=structlog.dev.plain_traceback
+            )
+        ],
     )
     logger.warning(event, **fields)

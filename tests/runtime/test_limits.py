@@ -1,0 +1,87 @@
+"""Each limit gives a clear error, after which the runtime still works."""
+
+import gc
+
+import pytest
+from structlog.testing import capture_logs
+
+import streamrt as srt
+from streamrt._runtime import ordering, stream, submit
+from streamrt._runtime.line import MAX_FAILURES
+from streamrt.testing import hold
+from tests.support import eventually, explode, run_python
+
+
+async def test_the_real_backlog_limit():
+    async with srt.Stream("cpu") as producer:
+        x = srt.zeros((), "int64")
+        with hold(producer):
+            for _ in range(submit.MAX_BACKLOG - 1):
+                srt.add(x, 1, out=x)
+            for more in lambda: srt.add(x, 1, out=x), producer.record:
+                with pytest.raises(srt.OverloadError, match="throttle"):
+                    more()
+        assert await x.item() == submit.MAX_BACKLOG - 1
+
+
+async def test_too_many_streams(monkeypatch):
+    device = srt.device("cpu:7")
+    await device.prepare()
+    gc.collect()
+    monkeypatch.setattr(stream, "MAX_STREAMS", device.status().streams + 3)
+    streams = []
+    with pytest.raises(srt.OverloadError, match="close some"):
+        streams.extend(srt.Stream(device) for _ in range(1000))
+    streams.pop().close()
+    assert await srt.full((), 1, stream=srt.Stream(device)).item() == 1
+
+
+def test_cached_memory_is_released_before_a_refusal(device):
+    code, output, errors = run_python("""
+        import trio, streamrt as srt
+        device = srt.device()._open()
+        pool, unit = device._pool, 1 << 20
+        allocate = pool.cache._allocate
+
+        def small_device(size):
+            if pool.cache.held + size > 8 * unit:
+                raise srt.OutOfMemoryError
+            return allocate(size)
+
+        pool.cache._allocate = small_device
+        kept = [srt.empty(unit, "uint8") for _ in range(8)]
+        try:
+            srt.empty(unit, "uint8")
+        except srt.OutOfMemoryError as error:
+            print("hold 8,388,608" in str(error))
+        del kept
+        print(device.status().cached_bytes // unit, srt.empty(7 * unit, "uint8").nbytes // unit)
+    """)
+    assert (code, output, errors) == (0, "True\n8 7\n", "")
+
+
+async def test_a_stream_logs_the_failures_that_it_has_no_room_for():
+    failing = srt.Stream("cpu")
+    with capture_logs() as logs:
+        for _ in range(MAX_FAILURES + 2):
+            failing.call(explode)
+        await failing.throttle(0)
+        await eventually(lambda: gc.collect() < 0 or len(logs) >= 2)
+    for _ in range(MAX_FAILURES):
+        with pytest.raises(srt.StreamError):
+            await failing.drain()
+    await failing.drain()
+
+
+async def test_history_stays_bounded_in_a_program_that_never_observes(monkeypatch):
+    monkeypatch.setattr(ordering, "_MAX_EDGES", 20)
+    monkeypatch.setattr(ordering, "_MAX_VIEWS", 100)
+    x, streams = srt.zeros(3000, "int32", device="cpu"), [srt.Stream("cpu") for _ in range(2)]
+    shared = srt.full((), 1, "int32", device="cpu")
+    for index in range(3000):
+        srt.copy(shared, out=x[index], stream=srt.Stream("cpu"))
+        srt.add(x[0], 1, out=x[0], stream=streams[index % 2])
+    assert len(x._region.allocation.atlas) < 1000
+    assert len(shared._region.reads) < 1000
+    assert len(streams[0]._line.edges) < 1000
+    assert await srt.sum(x).item() == 6000

@@ -1,0 +1,184 @@
+"""Import, Ctrl-C, exit, fork, and several event loops in one process."""
+
+import asyncio
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import trio
+
+import streamrt as srt
+from tests.support import counter_loop, python, run_python
+
+EXITS = int(os.environ.get("STREAMRT_TEST_EXITS", "2"))
+
+PRELUDE = """
+import asyncio, os, sys, threading, numpy as np, trio, streamrt as srt
+
+def endless(resolve="device"):
+    x, going = srt.zeros(64, "int64"), srt.full((), True)
+    with srt.capture() as body:
+        srt.add(x, 1, out=x)
+    return srt.While(going, body, max_rounds=2**60, resolve=resolve)
+"""
+
+
+def test_importing_does_nothing():
+    code, output, errors = run_python("""
+        import logging, sys, threading, streamrt
+        heavy = {"cuda", "structlog", "trio", "asyncio", "torch", "anyio", "rich", "typer"}
+        print(threading.active_count(), logging.root.handlers, sorted(heavy & set(sys.modules)))
+    """)
+    assert (code, output, errors) == (0, "1 [] []\n", "")
+
+
+def test_the_runtime_is_silent_below_warnings_and_warns_on_stderr(device):
+    code, output, errors = run_python("""
+        import structlog, streamrt as srt
+        stream = srt.Stream()
+        stream.call(lambda: 1 / 0)
+        while not stream.query():
+            pass
+    """)
+    assert (code, output) == (0, "")
+    assert errors.count("nobody awaited") == 1
+    assert "device opened" not in errors
+
+
+WAITS = {
+    "await": "srt.testing.hold(stream); await stream.drain()",
+    "blocking wait": "srt.testing.hold(stream); stream.synchronize()",
+    "device loop": "await endless().run()",
+    "host loop": "await endless('host').run()",
+    "compile": (
+        "processor = stream.device._processor; processor.find = lambda spec: None; "
+        "processor.load = lambda spec: threading.Event().wait(); await srt.zeros(3).wait()"
+    ),
+}
+
+
+@pytest.mark.parametrize("runner", ["trio.run(main)", "asyncio.run(main())"])
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_ends_the_program(device, wait, runner):
+    source = f"""{PRELUDE}
+async def main():
+    async with srt.Stream() as stream:
+        threading.Timer(0.2, print, ["waiting"], dict(flush=True)).start()
+        {WAITS[wait]}
+{runner}
+"""
+    with python(source) as process:
+        try:
+            assert process.stdout.readline() == "waiting\n"
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert process.returncode == -signal.SIGINT
+    assert errors.endswith("KeyboardInterrupt\n")
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("", 0), ("raise SystemExit(3)", 3)])
+def test_exit_with_work_in_flight_is_clean(device, ending, expected):
+    source = f"""{PRELUDE}
+async def main():
+    exported = srt.zeros(8, device="cpu")
+    await exported.wait()
+    kept.append(np.from_dlpack(exported))
+    srt.testing.hold(held := srt.Stream())
+    srt.zeros(8, stream=held)
+    srt.Stream().call(threading.Event().wait)
+    kept.extend([endless().launch(srt.Stream()), endless("host").launch(srt.Stream())])
+    x = srt.zeros(1 << 20 if srt.device().type == "cpu" else 1 << 10, "float32")
+    await x.wait()
+    for _ in range(200):
+        x = srt.add(x, 1)
+kept = []
+trio.run(main)
+{ending}
+"""
+    for _ in range(EXITS):
+        assert run_python(source) == (expected, "", "")
+
+
+FORK = """
+import warnings
+warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about fork and threads
+def in_child(action):
+    if not (pid := os.fork()):
+        try:
+            print(action())
+        except srt.StreamrtError as error:
+            print("refused" if "spawn" in str(error) else error)
+        sys.exit()
+    assert os.waitpid(pid, 0)[1] == 0
+"""
+
+
+def test_a_fork_before_first_use_works(device):
+    source = f"{PRELUDE}{FORK}in_child(lambda: trio.run(srt.full((), 7).item))"
+    assert run_python(source) == (0, "7\n", "")
+
+
+def test_a_fork_after_first_use_is_refused_in_the_child_alone(device):
+    source = f"""{PRELUDE}{FORK}
+x, stream = srt.full((), 7), srt.Stream()
+handle = endless().launch(stream)
+for _ in range(3):
+    srt.add(x, x, out=x)
+for action in (
+    lambda: srt.add(x, x, out=x),
+    lambda: srt.empty((), "int64"),
+    lambda: trio.run(x.item),
+    lambda: trio.run(handle.wait),
+    lambda: srt.zeros(1, device="cpu:4"),
+    stream.synchronize,
+):
+    in_child(action)
+handle.stop()
+print(trio.run(x.item))
+"""
+    assert run_python(source) == (0, "refused\n" * 6 + "56\n", "")
+
+
+def test_event_loops_in_turn_and_at_once_share_a_device(device):
+    total, together = srt.zeros((), "int64"), threading.Barrier(4)
+
+    async def main():
+        together.wait()
+        async with srt.Stream():
+            loop, _ = counter_loop(5)
+            for _ in range(25):
+                await srt.add(total, 1, out=total).wait()
+            return await loop.run()
+
+    runners = [lambda: trio.run(main), lambda: asyncio.run(main())] * 4
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda runner: runner(), runners)) == [5] * 8
+    assert trio.run(total.item) == 200
+
+
+def test_a_waiter_whose_loop_is_gone_harms_nobody(device):
+    stream, loop = srt.Stream(), asyncio.new_event_loop()
+    gate = srt.testing.hold(stream)
+    waiter = stream.drain()
+    loop.call_soon(lambda: [waiter.send(None) for _ in range(2)])
+    loop.run_until_complete(asyncio.sleep(0))
+    loop.close()
+    gate.release()
+    stream.synchronize()
+    assert stream.query()
+    waiter.close()
+
+
+def test_finished_work_does_not_starve_asyncio():
+    async def main():
+        x = srt.zeros((), device="cpu")
+        async with asyncio.timeout(0.001):
+            while True:
+                await x.wait()
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
