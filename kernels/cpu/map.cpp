@@ -1,6 +1,7 @@
 // Elementwise work: an interpreter that calls row functions on tiles small enough to stay in L1.
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "map_plan.h"
@@ -10,6 +11,7 @@ namespace {
 
 // What the tiles of all operands and temporaries should take together.
 constexpr int64 tile_bytes = 32 << 10;
+constexpr int64 streaming_tile_bytes = 2 << 10;
 // The elements of a tile that only one call sees. Sums count on there being a bound.
 constexpr int64 lone_area = 1 << 15;
 // Room for the most temporaries that a map can have, with a tile of the least size.
@@ -84,7 +86,11 @@ public:
                 }
             }
         }
-        choose_tiles(element_bytes);
+        int widest_output = 1;
+        for (const Output& output : spec.outputs) {
+            if (!output.fold) widest_output = std::max(widest_output, size_of(output.dtype));
+        }
+        choose_tiles(element_bytes, widest_output);
         const double calls = double(usual_.each_tile.size());
         const double rows = elements / double(geometry_.columns.length);
         cost = 10 + 5 * calls + rows * calls + traffic / cache_speed + elements * usual_.cost;
@@ -125,7 +131,7 @@ private:
         bool in_memory;  // Otherwise a scalar or a fold.
     };
 
-    void choose_tiles(int64 element_bytes) {
+    void choose_tiles(int64 element_bytes, int64 widest_output) {
         const auto bytes = [](const Listing& listing) {
             int64 sum = 0;
             for (const Temporary& temporary : listing.temporaries) sum += temporary.size;
@@ -136,6 +142,8 @@ private:
         int64 area = tile_bytes / std::max<int64>(element_bytes + temporaries, 1);
         const bool lone = usual_.temporaries.empty() && usual_.each_tile.size() == 1;
         if (lone && temporaries == 0 && !geometry_.transposed) area = lone_area;
+        // Short bursts of loads and of streaming stores overlap in the memory system.
+        if (usual_.streams && !lone) area = std::min(area, streaming_tile_bytes / widest_output);
         area = std::max(area / least_tile * least_tile, least_tile);
 
         tile_width_ = std::min(width, area);
@@ -170,6 +178,21 @@ private:
                  {bytes_of(&results[index]), 0, 0}, 1);
         } while (merged != seen && !__atomic_compare_exchange_n(&state[index], &seen, merged, true,
                                                                 __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+    }
+
+    // Whether this thread has just decided one of `outputs`.
+    bool decides(uint64 outputs, const uint64* results) const {
+        for (const Accumulator& accumulator : accumulators_) {
+            if (*results++ == accumulator.decided && outputs >> accumulator.operand & 1) return true;
+        }
+        return false;
+    }
+
+    // Start a little before this item next time, in case the deciding element has moved back.
+    void remember(int64 item) const {
+        const int64 tile = items_across_ == 1 ? tile_height_ : 1;
+        const int64 ahead = item - promising_item_.load(std::memory_order_relaxed);
+        if (ahead < 0 || ahead > tile) promising_item_.store(item - tile, std::memory_order_relaxed);
     }
 
     // Return those of `outputs` that more elements could still change.
@@ -226,18 +249,22 @@ private:
         if (items == 1) {
             run_tile(listing, slots, ~0ull, tile_width_, tile_height_);
         } else {
-            run_tiles(listing, slots, results, state, first, end);
+            char* origins[max_operands];
+            for (int i = 0; i < word_count; ++i) origins[i] = slots[i].data;
+            int64 start = promising_item_.load(std::memory_order_relaxed);
+            if (start <= first || start >= end) start = first;
+            run_tiles(listing, slots, origins, results, state, start, end);
+            if (start > first) run_tiles(listing, slots, origins, results, state, first, start);
         }
         if (listing.streams) isa_.fence();
     }
 
-    void run_tiles(const Listing& listing, Rows* slots, uint64* results, uint64* state, int64 item,
+    void run_tiles(const Listing& listing, Rows* slots, char* const* origins, uint64* results, uint64* state, int64 item,
                    int64 end) const {
         const int64 width = geometry_.columns.length, height = geometry_.rows.length;
         uint64 outputs = 0;
         for (const Instruction& instruction : listing.each_tile) outputs |= instruction.outputs;
-        char *origins[max_operands], *corners[max_operands];
-        for (int i = 0; i < word_count; ++i) origins[i] = slots[i].data;
+        char* corners[max_operands];
 
         int64 plane = item / items_per_plane_;
         int64 row = item % items_per_plane_ / items_across_ * item_height_;
@@ -256,6 +283,7 @@ private:
                     slots[i].data = corners[i] + row * slots[i].pitch + column * slots[i].step;
                 }
                 run_tile(listing, slots, outputs, std::min(tile_width_, width - column), rows);
+                if (decides(outputs, results)) remember(item);
                 item += items_across_ == 1 ? rows : 1;
                 if ((column += tile_width_) >= width) column = 0, row += rows;
             }
@@ -286,6 +314,9 @@ private:
     bool one_call_;  // Tiny kernels are the most frequent, so they skip the interpreter.
     int64 tile_width_, tile_height_, scratch_width_, scratch_area_;
     int64 item_height_, items_across_, items_per_plane_;
+    // In a loop, "any" or "all" tends to be decided near where it was in the round before. Starting
+    // there spares the other tiles the work. The order of tiles never changes a result.
+    alignas(cache_line) mutable std::atomic<int64> promising_item_ = 0;
 };
 
 }  // namespace

@@ -15,6 +15,7 @@ namespace {
 // All in nanoseconds.
 constexpr int64 time_slice = 100'000;
 constexpr int64 spin_time = 50'000;
+constexpr int64 rival_time = 1'000'000;
 constexpr int64 heartbeat_lapse = 5'000;
 constexpr double work_per_wake = 40'000;
 
@@ -67,7 +68,19 @@ bool has_default_float_mode() {
 
 bool Worker::slice_is_over() {
     unclocked_ = 0;
-    return pool.in_demand() && now() >= slice_end_;
+    const int64 time = now();
+    give_way(time);
+    return time >= slice_end_ && pool.in_demand();
+}
+
+// The system may leave a thread that has just woken, such as an event loop's, waiting for
+// milliseconds behind a busy worker. So workers offer their cores often. If the taker keeps the
+// core for long, it is a rival, and offering again soon would give away most of our share.
+void Worker::give_way(int64 time, int64 interval) {
+    if (time < gave_way_ + interval) return;
+    std::this_thread::yield();
+    const int64 back = now(), away = back - time;
+    gave_way_ = away > rival_time ? back + 4 * std::min(away, 5 * rival_time) : back;
 }
 
 bool Worker::worth_waking(double cost) {
@@ -107,6 +120,7 @@ void Worker::serve() {
         if (share != idle()) {
             heartbeat_.store(0, std::memory_order_relaxed);
             share->split->help(*this, *share);
+            give_way(now());
         } else {
             run_tasks();
             become_idle();
@@ -125,16 +139,20 @@ void Worker::run_tasks() {
 }
 
 void Worker::wait_for_work() {
-    int64 deadline = 0;
+    int64 since = 0;
     for (int spins = 0; inbox_.load(std::memory_order_relaxed) == idle() && !pool.in_demand(); ++spins) {
         relax();
         if (spins % 16 != 0) continue;
         const int64 time = now();
         heartbeat_.store(time, std::memory_order_relaxed);
-        if (deadline == 0) deadline = time + spin_time;
-        if (time < deadline) continue;
-        sleep();
-        deadline = 0;
+        if (since == 0) {
+            since = time;
+        } else if (time > since + spin_time) {
+            sleep();
+            since = 0;
+        } else if (time > since + idle_courtesy) {
+            give_way(time, idle_courtesy);
+        }
     }
 }
 

@@ -65,6 +65,8 @@ public:
     bool offer(Share&, bool wake);
     // Take a share back unless the worker has started on it.
     bool revoke(Share&);
+    // Let any other thread have this core, unless it did so less than `interval` ago.
+    void give_way(int64 time, int64 interval = busy_courtesy);
     // Accept offers again.
     void become_idle() { inbox_.store(idle()); }
 
@@ -73,7 +75,8 @@ public:
 
 private:
     friend class Pool;
-    static constexpr double clock_interval = 2'000;
+    static constexpr double clock_interval = 5'000;
+    static constexpr int64 busy_courtesy = 250'000, idle_courtesy = 3'000;
 
     Share* idle() { return reinterpret_cast<Share*>(this); }
     bool slice_is_over();
@@ -86,7 +89,7 @@ private:
     std::condition_variable alarm_;
     alignas(cache_line) double unclocked_ = 0;
     double shareable_ = 0;
-    int64 slice_end_ = 0;
+    int64 slice_end_ = 0, gave_way_ = 0;
     // When it last looked for work. A spinning thread may have lost its core since.
     alignas(cache_line) std::atomic<int64> heartbeat_ = 0;
     // `idle()`, a share on offer, or null while busy.

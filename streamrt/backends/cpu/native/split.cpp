@@ -119,7 +119,9 @@ bool Split::dismiss() {
 
 void Split::help(Worker& worker, Share& own) {
     if (steal_) {
-        for (int share = int(&own - shares_.data()); !pool_.in_demand() && run_piece(share);) {}
+        for (int share = int(&own - shares_.data()); !pool_.in_demand() && run_piece(share);) {
+            worker.give_way(now());
+        }
         own.staffed.store(false, std::memory_order_relaxed);
     } else {
         run_piece_of(own);
