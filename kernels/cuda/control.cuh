@@ -1,0 +1,131 @@
+// The kernels that steer a graph through loops and branches.
+//
+// The graph is one WHILE node around a conditional node for each *segment*, a straight run of
+// kernels. Which segment comes next is decided by a small table of instructions, read by one thread
+// at the end of every segment. All that says how far a run has come is in that table, so a run can
+// leave the graph at the start of any loop's round, and a new launch takes it up again.
+//
+// streamrt/backends/cuda/flow.py writes the table.
+
+#pragma once
+
+#include "cuda/totals.cuh"
+
+// The driver supplies this when it loads the module.
+extern "C" __device__ void cudaGraphSetConditional(unsigned long long handle, unsigned int value);
+
+namespace srt {
+
+enum class Op : uint64 {
+    end,      // Leave the graph for good.
+    segment,  // Run the segment whose handle is `value`.
+    round,    // Take exit 1 if told to stop. If time is up, leave the graph to come back here.
+    peek,     // Take exit 1 if told to stop or if time is up.
+    test,     // Take exit 1 if the byte at `value` is false. Past `limit` rounds, leave for good.
+};
+
+struct Instruction {
+    Op op;
+    uint64 value, limit, rounds;
+    uint64 exits[2];
+    uint64 taken[2];  // How often each exit was, which tells how often each block was entered.
+};
+
+struct Table {
+    uint64 serial;    // The run is to stop when the stop word holds this.
+    uint64 slice;     // The nanoseconds that one launch may take.
+    uint64 deadline;
+    uint64 position;  // Of the instruction that was reached last.
+
+    __device__ Instruction& operator[](uint64 at) {
+        return reinterpret_cast<Instruction*>(this + 1)[at];
+    }
+};
+
+struct ControlArguments {
+    uint64 stop, host_table;  // In mapped host memory.
+    uint64 table;             // A copy in device memory, for the length of a launch.
+    uint64 instructions;
+    uint64 scratch;
+    uint64 outer;  // The handle of the WHILE node around all segments.
+};
+
+SRT_INLINE uint64 now() {
+    uint64 nanoseconds;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(nanoseconds));
+    return nanoseconds;
+}
+
+// Follow instructions up to the next segment and switch it on, or else switch the graph off.
+// A launch that has just `opened` passes its first round whatever the time, so it gets somewhere.
+SRT_INLINE void steer(const ControlArguments& arguments, bool opened) {
+    // This read crosses the bus. Starting it first lets the others overlap it.
+    const uint64 stop = *global<volatile uint64>(arguments.stop);
+    Table& table = *global<Table>(arguments.table);
+    uint64 position = table.position;
+    if (!opened) {
+        cudaGraphSetConditional(table[position].value, 0);
+        position = table[position].exits[0];
+    }
+#pragma unroll 1
+    for (;; opened = false) {
+        Instruction& instruction = table[position];
+        bool exit;
+        if (instruction.op == Op::test) {
+            exit = !*global<volatile uint8>(instruction.value);
+            if (!exit && instruction.rounds == instruction.limit) break;
+            instruction.rounds = exit ? 0 : instruction.rounds + 1;
+        } else if (instruction.op == Op::round || instruction.op == Op::peek) {
+            exit = stop == table.serial;
+            if (!exit && !opened && now() >= table.deadline) {
+                if (instruction.op == Op::round) break;
+                exit = true;
+            }
+        } else {
+            break;
+        }
+        ++instruction.taken[exit];
+        position = instruction.exits[exit];
+    }
+    table.position = position;
+    if (table[position].op == Op::segment) cudaGraphSetConditional(table[position].value, 1);
+    else cudaGraphSetConditional(arguments.outer, 0);
+}
+
+SRT_INLINE void copy_table(uint64 target, uint64 source, uint64 instructions) {
+    const uint64 words = (sizeof(Table) + instructions * sizeof(Instruction)) / sizeof(uint64);
+#pragma unroll 1
+    for (uint64 word = threadIdx.x; word < words; word += blockDim.x) {
+        global<uint64>(target)[word] = global<volatile uint64>(source)[word];
+    }
+}
+
+}  // namespace srt
+
+extern "C" __global__ void open_launch(const srt::ControlArguments arguments) {
+    using namespace srt;
+    copy_table(arguments.table, arguments.host_table, arguments.instructions);
+#pragma unroll 1
+    for (uint32 counter = threadIdx.x; counter < Scratch::counters; counter += blockDim.x) {
+        global<Scratch>(arguments.scratch)->arrivals[counter] = 0;
+    }
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    Table& table = *global<Table>(arguments.table);
+    table.deadline = now() + table.slice;
+    // Handles start out undefined.
+#pragma unroll 1
+    for (uint64 at = 0; at < arguments.instructions; ++at) {
+        if (table[at].op == Op::segment) cudaGraphSetConditional(table[at].value, 0);
+    }
+    cudaGraphSetConditional(arguments.outer, 1);
+    steer(arguments, true);
+}
+
+extern "C" __global__ void end_segment(const srt::ControlArguments arguments) {
+    srt::steer(arguments, false);
+}
+
+extern "C" __global__ void close_launch(const srt::ControlArguments arguments) {
+    srt::copy_table(arguments.host_table, arguments.table, arguments.instructions);
+}

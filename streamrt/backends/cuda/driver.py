@@ -1,0 +1,67 @@
+"""Driver calls, with their statuses turned into exceptions."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from streamrt._model.errors import DeviceLostError, OutOfMemoryError, StreamrtError
+
+cu: Any = importlib.import_module("cuda.bindings.driver")
+
+Handle: TypeAlias = Any
+"""One of the bindings' handle objects. They are always true, and never equal an integer."""
+
+OUT_OF_MEMORY = 2
+STUB_LIBRARY = 34
+NO_DEVICE = 100
+NOT_READY = 600
+PEER_ACCESS_ALREADY_ENABLED = 704
+
+_FATAL = frozenset(
+    {
+        *(700, 702, 710, 714, 715, 716, 717, 718, 719, 721),  # a kernel faulted
+        *(214, 220, 226, 810, 911),  # the hardware, a link or the MPS server did
+        *(709, 999),  # somebody destroyed the context, or the driver cannot tell
+    }
+)
+
+
+class DriverError(StreamrtError):
+    """A driver call failed, and left the device usable."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def error_for(function: Callable[..., Any], status: Any) -> StreamrtError:
+    """Return the exception for a status other than success."""
+    message = f"{function.__name__} failed with {status.name}"
+    if status in _FATAL:
+        return DeviceLostError(f"{message}; CUDA cannot recover from that, so restart the process")
+    if status == OUT_OF_MEMORY:
+        return OutOfMemoryError(f"{message}; free some memory on the GPU")
+    return DriverError(message, int(status))
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """Make a driver call and return its first result, if it has one."""
+    status, *results = function(*arguments)
+    if status:
+        raise error_for(function, status)
+    return results[0] if results else None
+
+
+def attribute(device: Handle, name: str) -> int:
+    """Return a property of a device, which needs no context."""
+    which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(cu.cuDeviceGetAttribute, which, device))
+
+
+def allow_calls_during_capture() -> object:
+    """Keep this thread's calls from breaking another library's stream capture.
+
+    Return the former mode, for cuThreadExchangeStreamCaptureMode to restore.
+    """
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    return call(cu.cuThreadExchangeStreamCaptureMode, relaxed)

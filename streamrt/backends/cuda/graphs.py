@@ -1,0 +1,153 @@
+"""Executable graphs for flows, and a cache of those that are not running.
+
+Graphs are built node by node. Stream capture would put every other task on the thread at risk.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from streamrt._model.program import Program
+from streamrt._support.threads import compilers
+from streamrt.backends.cuda import codegen
+from streamrt.backends.cuda.driver import Handle, call, cu
+from streamrt.backends.cuda.flow import Flow, Launch
+from streamrt.backends.cuda.plans import Plan
+
+if TYPE_CHECKING:
+    from streamrt.backends.cuda.processor import CudaProcessor
+
+MOST_IDLE = 64
+
+_OPEN = Plan(codegen.CONTROL, "open_launch", words=6, grid=(1, 1, 1))
+_STEER = Plan(codegen.CONTROL, "end_segment", words=6, grid=(1, 1, 1), block=(1, 1, 1))
+_CLOSE = Plan(codegen.CONTROL, "close_launch", words=6, grid=(1, 1, 1))
+
+
+class Executable:
+    """A graph with its own table, stop word and scratch memory. It serves one run at a time."""
+
+    def __init__(self, processor: "CudaProcessor", flow: Flow) -> None:
+        """Build and instantiate the graph. Blocks."""
+        self.structure = flow.structure
+        self.handles: list[int] = []
+        self._context = processor.context
+        self._nodes: list[Handle] = []
+        self._bound = list(flow.launches)
+        opener, steerer, closer = map(processor.modules.load, (_OPEN, _STEER, _CLOSE))
+
+        with self._context.current(), ExitStack() as stack:
+            table_bytes = 8 * flow.table_words
+            host = processor.pinned.borrow(8 + table_bytes)
+            stack.callback(processor.pinned.give_back, host, 8 + table_bytes)
+            self.stop_word = ctypes.c_uint64.from_address(host)
+            self.stop_word.value = 0
+            self.table: Any = (ctypes.c_uint64 * flow.table_words).from_address(host + 8)
+            self._scratch = processor.pool.allocate(flow.scratch + table_bytes)
+            stack.callback(processor.pool.free, self._scratch)
+
+            self._graph = call(cu.cuGraphCreate, 0)
+            stack.callback(cu.cuGraphDestroy, self._graph)
+            outer = self._new_handle()
+            table = self._scratch + flow.scratch
+            control = (host, host + 8, table, flow.instructions, self._scratch, int(outer))
+            opening = self._add_kernel(self._graph, [], Launch(opener, control))
+            loop, body = self._add_conditional(self._graph, [opening], outer, repeats=True)
+            self._add_segments(body, flow, Launch(steerer, control))
+            self._add_kernel(self._graph, [loop], Launch(closer, control))
+
+            with self._context.exclusive():
+                self.handle = call(cu.cuGraphInstantiate, self._graph, 0)
+            stack.callback(cu.cuGraphExecDestroy, self.handle)
+            self._resources = stack.pop_all()
+
+    def _new_handle(self) -> Handle:
+        return call(cu.cuGraphConditionalHandleCreate, self._graph, self._context.handle, 0, 0)
+
+    def _add_segments(self, graph: Handle, flow: Flow, steer: Launch) -> None:
+        before: list[Handle] = []
+        for segment in flow.segments:
+            handle = self._new_handle()
+            self.handles.append(int(handle))
+            node, body = self._add_conditional(graph, before, handle, repeats=segment.repeats)
+            before = [node]
+            inside: list[Handle] = []
+            for launch in segment.launches:
+                inside = [self._add_kernel(body, inside, launch)]
+                self._nodes += inside
+            self._add_kernel(body, inside, steer)
+        if not before:
+            call(cu.cuGraphAddEmptyNode, graph, [], 0)
+
+    def _add_kernel(self, graph: Handle, after: Sequence[Handle], launch: Launch) -> Handle:
+        parameters, _storage = launch.kernel.describe_node(launch.words, self._scratch)
+        return call(cu.cuGraphAddKernelNode, graph, after, len(after), parameters)
+
+    def _add_conditional(
+        self, graph: Handle, after: Sequence[Handle], handle: Handle, *, repeats: bool
+    ) -> tuple[Handle, Handle]:
+        """Add a WHILE or an IF node, and return it and its body."""
+        kinds = cu.CUgraphConditionalNodeType
+        parameters = cu.CUgraphNodeParams()
+        parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+        conditional = parameters.conditional
+        conditional.handle = handle
+        conditional.type = (
+            kinds.CU_GRAPH_COND_TYPE_WHILE if repeats else kinds.CU_GRAPH_COND_TYPE_IF
+        )
+        conditional.size = 1
+        conditional.ctx = self._context.handle
+        node = call(cu.cuGraphAddNode, graph, after, None, len(after), parameters)
+        return node, cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
+
+    def stale(self, flow: Flow) -> list[int]:
+        """Return the kernel nodes whose parameters are not those of a flow."""
+        return [at for at, launch in enumerate(flow.launches) if launch != self._bound[at]]
+
+    def bind(self, flow: Flow, nodes: Sequence[int]) -> None:
+        """Give kernel nodes a flow's parameters, with the context current."""
+        for at in nodes:
+            launch = flow.launches[at]
+            parameters, _storage = launch.kernel.describe_node(launch.words, self._scratch)
+            call(cu.cuGraphExecKernelNodeSetParams, self.handle, self._nodes[at], parameters)
+            self._bound[at] = launch
+
+    def destroy(self) -> None:
+        """Release everything. Blocks."""
+        if not self._context.family.fault:
+            with self._context.current(), self._context.exclusive():
+                self._resources.close()
+
+
+class Graphs:
+    """One device's flows and idle executables. Makes no driver call."""
+
+    def __init__(self) -> None:
+        self._flows: weakref.WeakKeyDictionary[Program, Flow] = weakref.WeakKeyDictionary()
+        self._lock = threading.RLock()
+        self._idle: list[Executable] = []  # the longest idle first
+
+    def flow(self, program: Program) -> Flow:
+        """Return a program's flow, which is laid out once."""
+        flow = self._flows.get(program)
+        if flow is None:
+            flow = self._flows[program] = Flow(program)
+        return flow
+
+    def take(self, flow: Flow) -> Executable | None:
+        """Return an idle executable of the flow's structure, if there is one."""
+        with self._lock:
+            for at in reversed(range(len(self._idle))):
+                if self._idle[at].structure == flow.structure:
+                    return self._idle.pop(at)
+        return None
+
+    def give_back(self, executable: Executable) -> None:
+        """Keep an executable that has stopped running, in place of the longest idle one."""
+        with self._lock:
+            self._idle.append(executable)
+            if len(self._idle) > MOST_IDLE:
+                compilers.submit(self._idle.pop(0).destroy)

@@ -1,0 +1,137 @@
+"""Device memory from a private pool, and pinned host memory."""
+
+import threading
+
+from streamrt._model.errors import OutOfMemoryError
+from streamrt.backends.cuda.contexts import Context
+from streamrt.backends.cuda.driver import Handle, call, cu
+
+_SLAB = 1 << 16
+
+
+def create_stream(priority: int = 0) -> Handle:
+    """Make a stream in the current context that has no ties to the legacy default stream."""
+    flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    return call(cu.cuStreamCreateWithPriority, flags, priority)
+
+
+def power_of_two(least: int) -> int:
+    """Return the smallest power of two that is not below a number."""
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def _locate(location: Handle, ordinal: int) -> None:
+    location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    location.id = ordinal
+
+
+class Pool:
+    """One device's memory. The default pool is shared with other libraries, so we leave it be."""
+
+    def __init__(self, context: Context, ordinal: int, capacity: int) -> None:
+        self._context = context
+        self._ordinal = ordinal
+        self._capacity = capacity
+        properties = cu.CUmemPoolProps()
+        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        _locate(properties.location, ordinal)
+        settings = cu.CUmemPool_attribute
+        with context.current():
+            self.handle = call(cu.cuMemPoolCreate, properties)
+            for setting, value in (
+                # Left at 0, any synchronisation by anyone would hand our free memory back.
+                (settings.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, cu.cuuint64_t(2**64 - 1)),
+                # Left on, the driver may make one stream wait for another to reuse its memory.
+                (settings.CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0),
+            ):
+                call(cu.cuMemPoolSetAttribute, self.handle, setting, value)
+            # Nothing but allocations and frees ever goes here, so waiting for it takes no time.
+            self._stream = create_stream()
+
+    def allocate(self, nbytes: int) -> int:
+        """Return memory that any stream may use at once."""
+        if nbytes > self._capacity:
+            raise self._refusal(nbytes)
+        request = (cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self.handle, self._stream)
+        with self._context.current():
+            try:
+                address = call(*request)
+            except OutOfMemoryError:
+                self._trim()
+                try:
+                    address = call(*request)
+                except OutOfMemoryError:
+                    self._trim()  # A failed request may leave the pool holding what it did get.
+                    raise self._refusal(nbytes) from None
+            call(cu.cuStreamSynchronize, self._stream)
+        return int(address)
+
+    def _trim(self) -> None:
+        call(cu.cuStreamSynchronize, self._stream)  # A free counts only once it was seen to end.
+        with self._context.exclusive():
+            call(cu.cuMemPoolTrimTo, self.handle, 0)
+
+    def _refusal(self, nbytes: int) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"cuda:{self._ordinal} has no room for {nbytes:,} more bytes, of {self._capacity:,} "
+            "in all; drop some tensors or use smaller ones"
+        )
+
+    def free(self, address: int) -> None:
+        """Take back memory that no work uses. After a fault there is nothing to take back."""
+        if not self._context.family.fault:
+            with self._context.current():
+                call(cu.cuMemFreeAsync, address, self._stream)
+
+    def reserve(self, nbytes: int) -> None:
+        """Grow the pool until it has this much to spare."""
+        if nbytes:
+            with self._context.family.busy(), self._context.exclusive():
+                self.free(self.allocate(nbytes))
+
+    def share_with(self, ordinal: int) -> None:
+        """Let another device reach all of the pool, which peer access between contexts does not."""
+        access = cu.CUmemAccessDesc()
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        _locate(access.location, ordinal)
+        with self._context.current():
+            call(cu.cuMemPoolSetAccess, self.handle, [access], 1)
+
+
+class Pinned:
+    """Host memory that every device reaches at the same address as the host."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._lock = threading.Lock()
+        self._spare: dict[int, list[int]] = {}
+
+    def allocate(self, nbytes: int) -> int:
+        """Pin new memory. Blocks."""
+        flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
+        try:
+            with self._context.current(), self._context.family.exclusive():
+                return int(call(cu.cuMemHostAlloc, max(nbytes, 1), flags))
+        except (OutOfMemoryError, OverflowError):
+            message = f"the host cannot pin {nbytes:,} more bytes; drop some pinned arrays"
+            raise OutOfMemoryError(message) from None
+
+    def free(self, address: int) -> None:
+        """Unpin memory from `allocate`. Blocks, perhaps until running kernels end."""
+        if not self._context.family.fault:
+            with self._context.current(), self._context.family.exclusive():
+                call(cu.cuMemFreeHost, address)
+
+    def borrow(self, nbytes: int) -> int:
+        """Return a small block that is never unmapped, so that a late store is safe. May block."""
+        size = power_of_two(nbytes)
+        with self._lock:
+            spare = self._spare.setdefault(size, [])
+            if not spare:
+                slab = self.allocate(max(size, _SLAB))
+                spare.extend(range(slab, slab + max(size, _SLAB), size))
+            return spare.pop()
+
+    def give_back(self, address: int, nbytes: int) -> None:
+        """Take back a block from `borrow`."""
+        self._spare[power_of_two(nbytes)].append(address)

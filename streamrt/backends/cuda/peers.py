@@ -1,0 +1,70 @@
+"""Direct copies between two GPUs.
+
+Behind some IOMMUs and PCIe switches the driver offers a link that silently drops what is written
+over it, so a link is used only after a test pattern has crossed it.
+"""
+
+import random
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from streamrt._support import log
+from streamrt.backends.cuda import driver
+from streamrt.backends.cuda.driver import DriverError, call, cu
+from streamrt.backends.cuda.memory import create_stream
+
+if TYPE_CHECKING:
+    from streamrt.backends.cuda.processor import CudaProcessor
+
+_PATTERN_BYTES = 1 << 18
+
+
+def connect(target: "CudaProcessor", origin: "CudaProcessor") -> bool:
+    """Enable copies from `origin` to `target`, and tell whether they work. Blocks."""
+    link = {"source": f"cuda:{origin.gpu.ordinal}", "target": f"cuda:{target.gpu.ordinal}"}
+    try:
+        # The driver chooses whether one side pushes or the other pulls, so open both ways.
+        if not (_open(target, origin) and _open(origin, target)):
+            log.debug("no peer access; copies go through the host", **link)
+            return False
+        if _carries_a_pattern(target, origin):
+            return True
+        reason = "a test pattern did not arrive; check the IOMMU and PCIe ACS settings"
+    except DriverError as error:
+        reason = str(error)
+    log.warning("a peer link does not work; copies go through the host", **link, reason=reason)
+    return False
+
+
+def _open(reader: "CudaProcessor", owner: "CudaProcessor") -> bool:
+    with reader.context.current():
+        if not call(cu.cuDeviceCanAccessPeer, reader.gpu.handle, owner.gpu.handle):
+            return False
+        with reader.context.family.exclusive():
+            (status,) = cu.cuCtxEnablePeerAccess(owner.context.handle, 0)
+            if status and status != driver.PEER_ACCESS_ALREADY_ENABLED:
+                raise driver.error_for(cu.cuCtxEnablePeerAccess, status)
+            owner.pool.share_with(reader.gpu.ordinal)
+    return True
+
+
+def _carries_a_pattern(target: "CudaProcessor", origin: "CudaProcessor") -> bool:
+    size = _PATTERN_BYTES
+    pattern = random.Random().randbytes(size)  # New each time: the memory may hold an old one.
+    arrived = bytearray(size)
+    with ExitStack() as stack:
+        sides = []
+        for side in (origin, target):
+            address = side.pool.allocate(size)
+            stack.callback(side.pool.free, address)
+            stack.enter_context(side.context.current())
+            stream = create_stream()
+            stack.callback(cu.cuStreamDestroy, stream)
+            if side is origin:
+                call(cu.cuMemcpyHtoDAsync, address, pattern, size, stream)
+                call(cu.cuStreamSynchronize, stream)
+            sides.append((address, side.context.handle))
+        call(cu.cuMemcpyPeerAsync, *sides[1], *sides[0], size, stream)
+        call(cu.cuMemcpyDtoHAsync, arrived, address, size, stream)
+        call(cu.cuStreamSynchronize, stream)
+    return arrived == pattern

@@ -1,0 +1,151 @@
+"""The one thread that learns of completions, by asking.
+
+The driver could call us back instead, but its callbacks take the GIL on a driver thread, which can
+deadlock, hold up the stream, and never come after a fault.
+"""
+
+import heapq
+import itertools
+import math
+import threading
+import time
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+from typing import Protocol
+
+from streamrt._model.errors import OutOfMemoryError
+from streamrt._support import log
+from streamrt.backends.cuda import driver
+from streamrt.backends.cuda.contexts import Contexts
+from streamrt.backends.protocol import Callback
+
+# The pause between looks at a queue is a share of the time waited so far, within these bounds.
+_SHARE = 1 / 4
+_SHORTEST = 2**-14
+_LONGEST = 2**-8
+_LONGEST_PER_QUEUE = 2**-11
+
+
+class Watched(Protocol):
+    """What the poller needs of a queue."""
+
+    def look(self, ticket: int, /) -> bool:
+        """Catch up with the device as far as a ticket, or return False if that might block."""
+
+    def completed(self) -> int:
+        """Return the last ticket known to be done."""
+
+
+@dataclass(slots=True)
+class _Watch:
+    waiters: list[tuple[int, int, Callback]] = field(default_factory=list)  # a heap, by ticket
+    furthest: int = 0
+    since: float = 0.0  # when the wait began, or when it is expected to end
+    turn: int = -1  # which of the queue's entries in the schedule counts
+
+
+class Poller:
+    """Calls back when tickets complete. Its cost follows the queues watched, not the waiters.
+
+    Other threads only post to its inbox, so they never wait for it.
+    """
+
+    def __init__(self, contexts: Contexts) -> None:
+        self._contexts = contexts
+        self._inbox: SimpleQueue[tuple[Watched, int, Callback, float] | None] = SimpleQueue()
+        self._watches: dict[Watched, _Watch] = {}
+        self._schedule: list[tuple[float, int, Watched]] = []
+        self._numbers = itertools.count()
+        self._thread = threading.Thread(target=self._serve, name="streamrt-cuda", daemon=True)
+        self._unstarted = threading.Lock()
+        self._stopping = False
+        contexts.on_fault = lambda: self._inbox.put(None)
+
+    def start(self) -> None:
+        """Start the thread, unless that was done."""
+        if self._unstarted.acquire(blocking=False):
+            self._thread.start()
+
+    def watch(self, queue: Watched, ticket: int, callback: Callback, delay: float = 0.0) -> None:
+        """Call back once a look at the queue finds the ticket done, likely in `delay` seconds."""
+        self._inbox.put((queue, ticket, callback, time.monotonic() + delay))
+
+    def stop(self, timeout: float) -> None:
+        """End the thread, unless it is stuck."""
+        self._stopping = True
+        self._inbox.put(None)
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+
+    def _serve(self) -> None:
+        try:
+            driver.allow_calls_during_capture()
+        except Exception as error:
+            self._contexts.note(error)
+        while not self._stopping:
+            self._receive()
+            if self._contexts.fault and not self._contexts.lost:
+                self._contexts.announce()
+                for queue, watch in self._watches.items():
+                    self._plan(queue, watch, 0.0)
+            self._visit_those_due()
+
+    def _receive(self) -> None:
+        """Sleep until a look is due or a request arrives, and take in all requests."""
+        timeout = max(self._schedule[0][0] - time.monotonic(), 0) if self._schedule else None
+        try:
+            requests = [self._inbox.get(timeout=timeout)]
+        except Empty:
+            return
+        requests += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        for queue, ticket, callback, expected in filter(None, requests):
+            watch = self._watches.setdefault(queue, _Watch())
+            if not watch.waiters or ticket < watch.waiters[0][0]:
+                watch.since = expected
+                self._plan(queue, watch, 0.0)
+            watch.furthest = max(watch.furthest, ticket)
+            heapq.heappush(watch.waiters, (ticket, next(self._numbers), callback))
+
+    def _plan(self, queue: Watched, watch: _Watch, due: float) -> None:
+        watch.turn = next(self._numbers)
+        heapq.heappush(self._schedule, (due, watch.turn, queue))
+
+    def _visit_those_due(self) -> None:
+        now = time.monotonic()
+        while self._schedule and self._schedule[0][0] <= now:
+            _, turn, queue = heapq.heappop(self._schedule)
+            watch = self._watches.get(queue)
+            if watch is None or watch.turn != turn:
+                continue
+            self._visit(queue, watch)
+            if watch.waiters:
+                self._plan(queue, watch, self._next_look(watch))
+            else:
+                del self._watches[queue]
+
+    def _visit(self, queue: Watched, watch: _Watch) -> None:
+        try:
+            if not queue.look(watch.furthest):
+                return
+        except OutOfMemoryError:
+            return  # There was no room for an event. There may be next time.
+        except Exception as error:
+            self._contexts.note(error)  # We can no longer tell what the device has done.
+            return
+        completed = math.inf if self._contexts.lost else queue.completed()
+        while watch.waiters and watch.waiters[0][0] <= completed:
+            watch.since = time.monotonic()
+            try:
+                heapq.heappop(watch.waiters)[2]()
+            except Exception as error:
+                log.warning("a completion callback raised", exc_info=error)
+
+    def _next_look(self, watch: _Watch) -> float:
+        now = time.monotonic()
+        if now < watch.since:
+            return min(watch.since, now + _LONGEST)
+        longest = max(_LONGEST, _LONGEST_PER_QUEUE * len(self._watches))
+        pause = min(max((now - watch.since) * _SHARE, _SHORTEST), longest)
+        # On a grid of powers of two, the looks at many queues share one waking.
+        step = 2.0 ** math.floor(math.log2(pause))
+        return (now // step + 1) * step

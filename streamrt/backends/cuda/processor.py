@@ -1,0 +1,71 @@
+"""One opened GPU."""
+
+from typing import Any
+
+from streamrt._model.specs import Spec
+from streamrt.backends.cuda import peers
+from streamrt.backends.cuda.contexts import Context
+from streamrt.backends.cuda.events import Events
+from streamrt.backends.cuda.gpus import Gpu
+from streamrt.backends.cuda.graphs import Graphs
+from streamrt.backends.cuda.memory import Pinned, Pool
+from streamrt.backends.cuda.modules import Kernel, Modules
+from streamrt.backends.cuda.plans import plan
+from streamrt.backends.cuda.poller import Poller
+from streamrt.backends.cuda.queue import CudaQueue
+from streamrt.backends.cuda.runs import Run
+
+
+class CudaProcessor:
+    """The protocol's Processor, and the parts that the queues of one device share."""
+
+    host_addressable = False
+
+    def __init__(self, gpu: Gpu, context: Context, poller: Poller) -> None:
+        self.name = gpu.name
+        self.capacity = gpu.capacity
+        self.gpu = gpu
+        self.context = context
+        self.poller = poller
+        self.pool = Pool(context, gpu.ordinal, gpu.capacity)
+        self.pinned = Pinned(context)
+        self.modules = Modules(context, gpu.architecture())
+        self.events = Events()
+        self.graphs = Graphs()
+        self.runs: set[Run] = set()
+
+    def create_queue(self, priority: int) -> CudaQueue:
+        """Make a queue. The driver clamps the priority to the device's range."""
+        return CudaQueue(self, min(max(priority, -(2**15)), 2**15))
+
+    def allocate(self, nbytes: int) -> int:
+        """Return device memory that any queue may use at once."""
+        return self.pool.allocate(nbytes)
+
+    def free(self, address: int, nbytes: int) -> None:
+        """Take back device memory."""
+        self.pool.free(address)
+
+    def reserve(self, nbytes: int) -> None:
+        """Grow the pool ahead of time."""
+        self.pool.reserve(nbytes)
+
+    def allocate_host(self, nbytes: int) -> int:
+        """Return pinned host memory."""
+        return self.pinned.allocate(nbytes)
+
+    def free_host(self, address: int, nbytes: int) -> None:
+        """Take back pinned host memory."""
+        self.pinned.free(address)
+
+    def find(self, spec: Spec) -> Kernel | None:
+        """Return the kernel for a spec, if one of its class was loaded."""
+        return self.modules.find(plan(spec, self.gpu.processors))
+
+    def load(self, spec: Spec) -> Kernel:
+        """Return the kernel for a spec, compiling it if need be."""
+        return self.modules.load(plan(spec, self.gpu.processors))
+
+    def connect(self, origin: Any) -> bool:
+        """Enable direct copies from another GPU, and prove them."""
+        return origin is self or peers.connect(self, origin)
