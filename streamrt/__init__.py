@@ -46,6 +46,8 @@ from streamrt._ops.elementwise import (
 )
 from streamrt._ops.gradients import maximum_grad, minimum_grad
 from streamrt._ops.reductions import all, any, max, mean, min, minmax, sum
+from streamrt._quantize.convert import dequantize, quantize
+from streamrt._quantize.qtensor import QTensor
 from streamrt._runtime.ambient import DeviceGuard, StreamGuard, current_device, current_stream
 from streamrt._runtime.device import Device, DeviceStatus, device, devices
 from streamrt._runtime.event import Event
@@ -87,6 +89,7 @@ __all__ = [
     "OutOfMemoryError",
     "OverloadError",
     "Pipeline",
+    "QTensor",
     "RaceError",
     "Stage",
     "Stream",
@@ -104,6 +107,7 @@ __all__ = [
     "copy",
     "current_device",
     "current_stream",
+    "dequantize",
     "device",
     "devices",
     "empty",
@@ -127,6 +131,7 @@ __all__ = [
     "multiply",
     "not_equal",
     "pinned",
+    "quantize",
     "register_backend",
     "subtract",
     "sum",

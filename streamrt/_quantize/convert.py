@@ -1,0 +1,98 @@
+"""From floats to bit planes and back."""
+
+import math
+import sys
+
+import numpy as np
+
+from streamrt._model.dtypes import FLOAT32, FLOAT64, FLOATS, UINT8, scalar_bits
+from streamrt._model.site import caller
+from streamrt._model.specs import Pack, Unpack
+from streamrt._ops import checks
+from streamrt._ops.builder import Builder
+from streamrt._ops.creation import empty
+from streamrt._ops.elementwise import cast, copy
+from streamrt._ops.reductions import minmax
+from streamrt._quantize.qtensor import QTensor, checked_precision, planes_shape
+from streamrt._runtime import ambient, loops
+from streamrt._runtime.device import Device
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+async def quantize(x: Tensor, precision: int, signed: bool = False) -> QTensor:
+    """Spread the range of `x` over integers of `precision` bits, plus a sign bit if `signed`.
+
+    This waits for the range, and then enqueues the packing on the current stream of the device.
+    """
+    ambient.refuse_in_capture("quantize()")
+    site = caller()
+    device = checks.tensor("quantize", "the input", x).device
+    precision, signed = checked_precision(precision), bool(signed)
+    if x.dtype not in FLOATS:
+        x = cast(x, FLOAT32 if x.dtype.itemsize <= 2 else FLOAT64)
+    elif not x._region.layout.contiguous:
+        x = copy(x)
+    scale, bias = _grid(*await _range(x), precision, signed)
+
+    builder = Builder("quantize", device, None, site)
+    planes = builder.new(UINT8, planes_shape(x.size, precision, signed))
+    if x.size:
+        plan = _plan("quantize", device, Pack(x.dtype, x.size, precision, signed))
+        builder.add(plan, [x, *_words(scale, bias)], [planes])
+    builder.send()
+    return QTensor(planes, x.shape, precision, scale, bias, signed)
+
+
+def dequantize(q: QTensor, *, out: Tensor | None = None, stream: Stream | None = None) -> Tensor:
+    """Return `scale * (x + bias)` as float32. This enqueues, and returns at once."""
+    if not isinstance(q, QTensor):
+        raise TypeError(f"dequantize takes a QTensor, not {type(q).__name__}")
+    if out is not None:
+        checks.outputs("dequantize", [out], checks.Common(q.device, FLOAT32, q.shape))
+    builder = Builder("dequantize", q.device, stream, caller())
+    direct = out is not None and out._region.layout.contiguous
+    dense = out if out is not None and direct else builder.new(FLOAT32, q.shape)
+    if q.size:
+        plan = _plan("dequantize", q.device, Unpack(q.size, q.precision, q.signed))
+        planes = builder.read_first(q.planes, [dense], in_place=False)
+        builder.add(plan, [planes, *_words(q.scale, q.bias)], [dense])
+    if out is not None and not direct:
+        builder.map(FLOAT32, [dense], [], [(0, out)])
+    builder.send()
+    return dense if out is None else out
+
+
+async def _range(x: Tensor) -> tuple[float, float]:
+    if not x.size:
+        await loops.running().checkpoint()
+        return 0.0, 0.0
+    ends = empty(2, x.dtype, device=x.device)
+    minmax(x, out=(ends[0], ends[1]))
+    low, high = map(float, await ends.numpy())
+    if math.isnan(low):
+        raise ValueError("cannot quantise a tensor that holds NaN; replace those elements first")
+    if (peak := max(-low, high)) > _LARGEST:
+        what = "infinity" if math.isinf(peak) else f"{peak:g}, which is infinity in float32"
+        raise ValueError(f"cannot quantise a tensor that holds {what}; clamp it first")
+    return low, high
+
+
+def _grid(low: float, high: float, precision: int, signed: bool) -> tuple[float, float]:
+    """Return the scale and bias that put the outermost integers on the ends of a range."""
+    top = (1 << precision) - 1
+    scale = (high - low) / (2 * top if signed else top)
+    if scale < sys.float_info.min:  # a constant, which x = 0 then gives back exactly
+        return 1.0, low
+    return scale, ((low + high) / 2 if signed else low) / scale
+
+
+def _words(scale: float, bias: float) -> list[int]:
+    return [scalar_bits(scale, FLOAT64), scalar_bits(bias, FLOAT64)]
+
+
+def _plan(name: str, device: Device, spec: Pack | Unpack) -> Plan:
+    return device._plans.get((spec,)) or Plan(name, device, spec).remember((spec,))
