@@ -1,0 +1,16 @@
+"""A short, seeded run of the soak."""
+
+import math
+
+import trio
+
+import streamrt as srt
+from tests.support import allocated, eventually
+from tools.soak import soak
+
+
+def test_a_short_soak(device, peer):
+    devices, bursts = [device, peer, srt.device("cpu:2")], 25 if device.type == "cpu" else 3
+    before = sum(map(allocated, devices))
+    assert soak(devices, seed=1, seconds=math.inf, bursts=bursts) == 2 * bursts
+    trio.run(eventually, lambda: sum(map(allocated, devices)) <= before)
