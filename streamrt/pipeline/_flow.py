@@ -1,0 +1,236 @@
+"""Where every item is, from its admission to its delivery.
+
+Workers hand items to each other under one lock, on whichever thread they run, so a chain of host
+stages never passes through the event loop. Only admission and delivery belong to the loop.
+Nothing here awaits while the books are open, so no cancellation can lose a place.
+"""
+
+import threading
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from time import perf_counter
+
+from streamrt.pipeline._errors import PipelineClosedError, StageError
+from streamrt.pipeline._item import Item
+from streamrt.pipeline._loop import Bell, Loop
+from streamrt.pipeline._stage import Stage
+from streamrt.pipeline._station import Station, Worker
+from streamrt.pipeline._statistics import SAMPLES, Latency, Statistics
+
+
+class Flow:
+    """One run of a pipeline."""
+
+    def __init__(self, stages: Sequence[Stage], capacity: int) -> None:
+        self.loop = Loop()
+        self.lock = threading.RLock()
+        self.capacity = capacity
+        self.closing = False
+        self.changed = Bell(self.loop)
+        """Rings at each step of starting and of closing."""
+        self.on_close: dict[Callable[[], None], None] = {}
+        self.stations = [
+            Station(self, stage, name, capacity)
+            for stage, name in zip(stages, _distinct_names(stages), strict=True)
+        ]
+        for station, following in pairwise(self.stations):
+            station.next = following
+
+        self._reports: list[StageError | None] = []
+        self._inside: dict[Item, None] = {}
+        self._waiting: OrderedDict[Item, Callable[[], None] | None] = OrderedDict()
+        self._stalled = 0
+        self._ending = False
+        self._completed = 0
+        self._latencies: deque[float] = deque(maxlen=SAMPLES)
+        self._began = perf_counter()
+        self._ended: float | None = None
+
+    @property
+    def workers(self) -> list[Worker]:
+        """The workers of all stages."""
+        return [worker for station in self.stations for worker in station.workers]
+
+    # For workers, on any thread.
+
+    def started(self, worker: Worker, cause: BaseException | None = None) -> None:
+        """Report that a worker is set up, or why not."""
+        if cause is None:
+            worker.station.offer(worker)
+        self._reports.append(
+            None if cause is None else StageError(worker.station.name, None, cause)
+        )
+        self.loop.soon(self.changed.ring)
+
+    def advance(self, item: Item) -> None:
+        """Let go of an item: to the next stage, or out if it is over or has passed the last."""
+        with self.lock:
+            station = self.stations[item.position]
+            station.population -= 1
+            item.interrupt = None
+            if item.over or station.next is None:
+                item.position = -1
+                self.loop.soon(self._deliver, item)
+            else:
+                item.position += 1
+                station.next.put(item)
+            if not station.population and (self._stalled or self._ending):
+                self._survey()
+
+    def fail(self, station: Station, items: Iterable[Item], cause: BaseException) -> None:
+        """Pin a failure on a stage, for those of some items that are not over yet."""
+        with self.lock:
+            for item in items:
+                if not item.over:
+                    station.meter.failed += 1
+                    item.error = StageError(station.name, item.number, cause)
+                    self._end(item)
+
+    def _end(self, item: Item) -> None:
+        item.over = True
+        queue = self.stations[item.position].queue
+        if item in queue:
+            del queue[item]
+            self.advance(item)
+        elif item.interrupt:
+            self.loop.soon(item.interrupt)
+
+    def _survey(self) -> None:
+        """Tell each station whether anything can still reach it, and if not, why."""
+        dry = True
+        for station in self.stations:
+            held = dry and self._stalled > 0
+            if held != station.meter.held:
+                station.meter.tick()
+                station.meter.held = held
+            station.flushing = dry and self._ending and not self._waiting
+            if station.flushing:
+                station.dispatch()
+            dry = dry and not station.population
+
+    # For the pipeline and its maps, on the loop.
+
+    async def wait_started(self) -> None:
+        """Wait until every worker is set up, or raise for the first that failed."""
+        expected = len(self.workers)
+        while True:
+            reports = self._reports.copy()
+            if error := next(filter(None, reports), None):
+                raise error
+            if len(reports) == expected:
+                break
+            await self.changed.wait()
+        self._began = perf_counter()
+
+    def admit(self, item: Item, on_entry: Callable[[], None] | None = None) -> bool:
+        """Let an item in and return True, or else put it in line for the next free place."""
+        with self.lock:
+            self._ending = False
+            if len(self._inside) < self.capacity:
+                self._enter(item)
+                return True
+            self._waiting[item] = on_entry
+            self.stall(1)
+            return False
+
+    def _enter(self, item: Item) -> None:
+        self._inside[item] = None
+        first = self.stations[0]
+        first.flushing = self._ending and not self._waiting
+        first.put(item)
+        if first.population == 1:
+            self._survey()
+
+    def _deliver(self, item: Item) -> None:
+        if item not in self._inside:
+            return  # an abort has dealt with it
+        del self._inside[item]
+        if item.over:
+            item.value = None
+        else:
+            self._completed += 1
+            self._latencies.append(perf_counter() - item.born)
+        item.deliver(item)
+        if self._waiting:
+            with self.lock:
+                following, on_entry = self._waiting.popitem(last=False)
+                self._enter(following)
+                self.stall(-1)
+            if on_entry:
+                on_entry()
+        if self.closing:
+            self.changed.ring()
+
+    def cancel(self, item: Item) -> None:
+        """Drop an item that nobody wants any more."""
+        with self.lock:
+            if item in self._waiting:
+                del self._waiting[item]
+                self.stall(-1)
+            elif not item.over:
+                self._end(item)
+
+    def stall(self, change: int) -> None:
+        """Count the callers that have more to put in, and no room for it."""
+        with self.lock:
+            self._stalled += change
+            if self._stalled <= 1:
+                self._survey()
+
+    def flush(self) -> None:
+        """Note that no more items are expected, until the next one comes."""
+        with self.lock:
+            self._ending = True
+            self._survey()
+
+    def _close(self) -> None:
+        self.closing = True
+        for callback in list(self.on_close):
+            callback()
+
+    async def drain(self) -> None:
+        """Take no new items, and wait for the rest."""
+        self._close()
+        self.flush()
+        workers = self.workers
+        while self._inside or any(worker.load for worker in workers):
+            await self.changed.wait()
+
+    def abort(self) -> None:
+        """Fail all that is still on its way, and stop the workers. Repeating it is harmless."""
+        if self._ended is not None:
+            return
+        self._ended = perf_counter()
+        self._close()
+        with self.lock:
+            items = [*self._inside, *self._waiting]
+            self._inside.clear()
+            self._waiting.clear()
+            for station in self.stations:
+                station.queue.clear()
+            for item in items:
+                item.over, item.value = True, None
+                item.error = item.error or PipelineClosedError(
+                    f"the pipeline was aborted before item {item.number} was through: "
+                    "its `async with` block was left by an exception or a cancel"
+                )
+        for worker in self.workers:
+            worker.stop()
+        for item in items:
+            item.deliver(item)
+        self.changed.ring()
+
+    def statistics(self) -> Statistics:
+        """Return a snapshot."""
+        with self.lock:
+            elapsed = (self._ended or perf_counter()) - self._began
+            stages = [s.meter.read(s.name, len(s.queue), elapsed) for s in self.stations]
+        latency = Latency.of(self._latencies.copy())
+        return Statistics(tuple(stages), elapsed, len(self._inside), self._completed, latency)
+
+
+def _distinct_names(stages: Sequence[Stage]) -> list[str]:
+    """Return the stages' names, with its position added to each that is not the only one."""
+    uses = Counter(stage.name for stage in stages)
+    return [s.name if uses[s.name] == 1 else f"{s.name}[{i}]" for i, s in enumerate(stages)]
