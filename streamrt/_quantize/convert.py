@@ -14,7 +14,7 @@ from streamrt._ops.creation import empty
 from streamrt._ops.elementwise import cast, copy
 from streamrt._ops.reductions import minmax
 from streamrt._quantize.qtensor import QTensor, checked_precision, planes_shape
-from streamrt._runtime import ambient, loops
+from streamrt._runtime import ambient
 from streamrt._runtime.device import Device
 from streamrt._runtime.plan import Plan
 from streamrt._runtime.stream import Stream
@@ -68,7 +68,7 @@ def dequantize(q: QTensor, *, out: Tensor | None = None, stream: Stream | None =
 
 async def _range(x: Tensor) -> tuple[float, float]:
     if not x.size:
-        await loops.running().checkpoint()
+        await x.wait()
         return 0.0, 0.0
     ends = empty(2, x.dtype, device=x.device)
     minmax(x, out=(ends[0], ends[1]))

@@ -68,8 +68,8 @@ async def deserialize(
 
     The blob goes to `device`, or the current one. Errors call the bytes `source`.
     """
-    parts = data if isinstance(data, list | tuple) else [data]
-    if not parts or not all(isinstance(part, Bytes) for part in parts):
+    parts = [data] if isinstance(data, Bytes) else data
+    if not (isinstance(parts, Sequence) and parts and all(isinstance(p, Bytes) for p in parts)):
         raise TypeError("deserialize takes bytes, or a list of them; for a path, use load_blob")
     device = ambient.current_device() if device is None else devices.device(device)
     with blaming(source):
@@ -81,7 +81,7 @@ async def deserialize(
             raise FormatError("the field type is missing, so this is truncated or not a BlobProto")
         if first.type not in _registry:
             raise FormatError(
-                f"the blob's type is {first.type[:80]!r}, which is not one of {', '.join(_registry)}"
+                f"the blob's type is {first.type[:80]!r}, and not one of {', '.join(_registry)}"
             )
         _, codec = _registry[first.type]
         return checked_text(first.name, "name"), await codec.read(chunks, device)

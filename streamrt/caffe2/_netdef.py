@@ -79,7 +79,7 @@ def _parse(data: bytes) -> Proto:
         if _OP_TAG in data:
             proto.ParseFromString(data)
         else:
-            text_format.ParseLines(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig"), proto)
+            text_format.Parse(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read(), proto)
     except DecodeError:
         raise FormatError(
             "this is not a whole binary NetDef: it is truncated or damaged, holds something else, "
@@ -106,7 +106,7 @@ def _names(values: Sequence[str | bytes], field: str) -> tuple[str, ...]:
     for name in names:
         if len(name) > MAX_NAME or "\0" in name:
             raise FormatError(
-                f"{field} {name[:80]!r} has a NUL, or more than the limit of {MAX_NAME:,} characters"
+                f"{field} {name[:80]!r} has a NUL, or is past the limit of {MAX_NAME:,} characters"
             )
     return names
 

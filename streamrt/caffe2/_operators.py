@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from streamrt._model.dtypes import BOOL, FLOAT32, FLOATS, INT64, UINT64, DType, scalar_bits
+from streamrt._model.dtypes import BOOL, FLOAT32, FLOATS, INT64, UINT64, DType, Scalar, scalar_bits
 from streamrt._model.errors import FormatError
 from streamrt._model.layout import Shape
 from streamrt._model.specs import MAX_OPERANDS
@@ -178,12 +178,12 @@ class _Reduce:
         reduced = [axis in axes for axis, size in enumerate(shape) if size > 1]
         return reduced == sorted(reduced)
 
-    def _identity(self, dtype: DType) -> float:
+    def _identity(self, dtype: DType) -> Scalar:
         """Return Caffe2's answer over no elements."""
         if self._op in {"sum", "mean"}:
             return 0
-        info = ml_dtypes.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)  # type: ignore[no-untyped-call]
-        return info.max if self._op == "min" else info.min  # type: ignore[no-any-return]
+        info = ml_dtypes.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
+        return info.max if self._op == "min" else info.min
 
 
 def _reduce(x: Tensor, axes: Shape, keepdims: bool, op: str, out: Tensor) -> Tensor:

@@ -99,7 +99,7 @@ class Run:
         return bool(await condition.item())
 
     async def _loop(self, loop: Loop) -> None:
-        """Run rounds on the host until the kinds of the blobs settle, and the rest on the device."""
+        """Run rounds on the host until the blobs' kinds settle, and the rest on the device."""
         rounds = 0
         while not (resident := await self._make_resident(loop, rounds)):
             await self.block(loop.test)

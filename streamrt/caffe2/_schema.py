@@ -78,7 +78,7 @@ def _build() -> descriptor_pool.DescriptorPool:
             if many == ["packed"]:
                 field.options.packed = True
     pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)  # type: ignore[no-untyped-call]
+    pool.Add(file)
     return pool
 
 
@@ -86,7 +86,7 @@ _pool = _build()
 
 
 def _message(name: str) -> Any:
-    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"caffe2.{name}"))  # type: ignore[no-untyped-call]
+    return message_factory.GetMessageClass(_pool.FindMessageTypeByName(f"caffe2.{name}"))
 
 
 BlobProto = _message("BlobProto")

@@ -9,7 +9,7 @@ from streamrt._model.errors import LoopLimitError
 from streamrt._ops.creation import empty, upload
 from streamrt._ops.elementwise import copy
 from streamrt._quantize.qtensor import QTensor
-from streamrt._runtime import ambient, loops
+from streamrt._runtime import ambient, waiting
 from streamrt._runtime import device as devices
 from streamrt._runtime.device import Device, DeviceLike
 from streamrt._runtime.hostmem import Array
@@ -101,7 +101,7 @@ class Workspace:
 
     async def _ready(self, what: str) -> None:
         ambient.refuse_in_capture(what)
-        await (loops.running().checkpoint() if self._device._opened else self._device.prepare())
+        await (waiting.finished([]) if self._device._opened else self._device.prepare())
         await self._store.settle()
 
     def _refuse_while_running(self) -> None:

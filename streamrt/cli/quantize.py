@@ -71,7 +71,7 @@ def dequantize(
         _, blob = await load_blob(source, chosen_device(device))
         if not isinstance(blob, streamrt.QTensor):
             raise streamrt.FormatError(
-                f"{source}: the blob's type is {type(blob).__name__}, and dequantize needs a QTensor"
+                f"{source}: the blob's type is {type(blob).__name__}, but this needs a QTensor"
             )
         return await streamrt.dequantize(blob).numpy()
 
