@@ -21,14 +21,13 @@ WIDE_LOAD, WIDE_STORE = "ld.global.v4.u32", "st.global.v4.u32"
 
 
 def source_of(spec):
-    return plans.plan(spec, 132).source
+    return spec if isinstance(spec, compiler.Source) else plans.plan(spec, 132).source
 
 
-def ptx(spec, architecture=90):
+def ptx(spec):
     """Compile a spec, check that it keeps all in registers, and return its PTX."""
-    source = spec if isinstance(spec, compiler.Source) else source_of(spec)
-    verbose = dataclasses.replace(source, options=("--ptxas-options=-v",))
-    image, report = compiler.build(verbose, architecture)
+    verbose = dataclasses.replace(source_of(spec), options=("--ptxas-options=-v",))
+    image, report = compiler.build(verbose, 90)
     assert "warning" not in report
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", report)) == {"0"}
     text = image[image.index(b".version") :].decode("latin-1")
@@ -56,6 +55,10 @@ def test_every_reduction(dtype):
         assert WIDE_LOAD in ptx(specs.reduction(op, dtype, (1000,), (dtype.itemsize,), (0,)))
 
 
+def test_the_kernels_that_steer_graphs():
+    assert "cudaGraphSetConditional" in ptx(codegen.CONTROL)
+
+
 def test_bit_planes():
     for dtype in dtypes.FLOATS:
         assert WIDE_LOAD in ptx(Pack(dtype, 1000, 4, True))
@@ -76,7 +79,7 @@ def test_the_most_dimensions():
     ptx(specs.reduction("sum", FLOAT32, shape, strides, range(0, MAX_DIMS, 2)))
 
 
-@pytest.mark.parametrize("architecture", [75, 90, 100])
+@pytest.mark.parametrize("architecture", [75, 100])
 def test_each_template_builds_for_old_and_new_gpus(architecture):
     for spec in (
         specs.dense(1000, [FLOAT16] * 3, specs.operators(FLOAT16), folds=specs.folds(FLOAT16)),
@@ -86,7 +89,9 @@ def test_each_template_builds_for_old_and_new_gpus(architecture):
         Unpack(1000, 4, False),
         codegen.CONTROL,
     ):
-        assert f".target sm_{architecture}" in ptx(spec, architecture)
+        image, report = compiler.build(source_of(spec), architecture)
+        assert f".target sm_{architecture}".encode() in image
+        assert not report
 
 
 def test_shapes_strides_and_scalars_share_one_source():
