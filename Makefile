@@ -36,6 +36,14 @@ sanitize: build/thread/build.ninja build/address/build.ninja
 	.venv/bin/cmake --build build/address
 	build/address/stress
 
+# These two use the Python at hand, because a rented GPU machine may have no package index.
+.PHONY: gpu-check gpu-wheels
+gpu-check:
+	$(PYTHON) -m tools.gpucheck $(ARGS)
+
+gpu-wheels:
+	$(PYTHON) -m tools.gpucheck.wheels fetch $(ARGS)
+
 clean:
 	rm -rf build streamrt/backends/cpu/*.so
 

@@ -1,0 +1,1 @@
+"""The check on real hardware. See docs/gpu-check.md."""

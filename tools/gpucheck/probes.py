@@ -1,0 +1,371 @@
+"""Tries what the CUDA back end assumes and NVIDIA does not promise. Prints a Markdown table.
+
+A probe's docstring is the assumption. It asserts it, and returns what it saw. Each runs in a
+process of its own, since some fault on purpose and any may hang.
+"""
+
+import multiprocessing
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+
+import trio
+
+import streamrt as srt
+from streamrt.backends.cuda import driver
+from streamrt.backends.cuda.driver import Handle, call, cu
+from streamrt.backends.cuda.memory import create_stream
+from streamrt.backends.cuda.queue import DEPTH
+from streamrt.backends.cuda.runs import SLICE
+from tools.gpucheck.raw import SIMULATED, Raw, Spinner, launch, new_stream, pinned, record
+
+TIME_LIMIT = 15
+PATIENCE = 2.0 if SIMULATED else 0.5
+"""Seconds after which a call counts as blocked."""
+
+Probe = Callable[[Raw], str | None]
+PROBES: list[Probe] = []
+
+
+class NotTriedError(Exception):
+    pass
+
+
+def probe(function: Probe) -> Probe:
+    PROBES.append(function)
+    return function
+
+
+def soon(condition: Callable[[], object], patience: float = PATIENCE) -> bool:
+    deadline = time.monotonic() + patience
+    while not (held := condition()) and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return bool(held)
+
+
+def done(event: Handle) -> bool:
+    return not cu.cuEventQuery(event)[0]
+
+
+@contextmanager
+def busy_stream(raw: Raw) -> Iterator[Handle]:
+    """Yield a stream whose kernel runs until the block ends."""
+    spinner, stream = Spinner(raw), new_stream()
+    spinner.start(stream)
+    try:
+        assert soon(spinner.running), "the spinning kernel did not start"
+        yield stream
+    finally:
+        spinner.release()
+
+
+def returns(raw: Raw, action: Callable[[], object]) -> bool:
+    """Tell whether a call on another thread returns without waiting for the device."""
+    errors = []
+
+    def run() -> None:
+        try:
+            with raw.current():
+                action()
+        except Exception as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(PATIENCE)
+    if errors:
+        raise errors[0]
+    return not thread.is_alive()
+
+
+def counter(limit: int) -> tuple[srt.While, srt.Tensor]:
+    count, going = srt.zeros((), "int64"), srt.empty((), bool)
+    with srt.capture() as test:
+        srt.less(count, limit, out=going)
+    with srt.capture() as body:
+        srt.add(count, 1, out=count)
+    return srt.While(going, body, test, resolve="device"), count
+
+
+@probe
+def faults(raw: Raw) -> str:
+    """A kernel's fault shows in the query of an event on another stream, and it is sticky."""
+    store, nothing = raw.load("store"), raw.load("nothing")
+    with busy_stream(raw) as stream:
+        event = record(stream)
+        launch(store, new_stream(), 0, 1)
+        soon(lambda: cu.cuEventQuery(event)[0] != driver.NOT_READY, patience=5)
+        (status,) = cu.cuEventQuery(event)
+    assert isinstance(driver.error_for(cu.cuEventQuery, status), srt.DeviceLostError), status.name
+    (later,) = cu.cuLaunchKernel(nothing, 1, 1, 1, 1, 1, 1, 0, stream, 0, 0)
+    assert later == status, f"a later launch gave {later.name}"
+    return status.name
+
+
+@probe
+def launch_queue(raw: Raw) -> str:
+    """A stream takes as many launches as we ever leave unfinished, each with an event."""
+    nothing, events = raw.load("nothing"), [call(cu.cuEventCreate, 2) for _ in range(8 * DEPTH)]
+    accepted = []
+
+    def fill() -> None:
+        for event in events:
+            launch(nothing, stream)
+            call(cu.cuEventRecord, event, stream)
+            accepted.append(event)
+
+    with busy_stream(raw) as stream:
+        bottomless = returns(raw, fill)
+        depth = len(accepted)
+    assert depth >= DEPTH, f"it blocked after {depth}, and we allow {DEPTH}"
+    return f"{'no block' if bottomless else 'blocked'} after {depth}; we allow {DEPTH}"
+
+
+@probe
+def independent_streams(raw: Raw) -> None:
+    """Work queued behind a running kernel holds up none of 64 other streams."""
+    nothing, streams = raw.load("nothing"), [new_stream() for _ in range(64)]
+    with busy_stream(raw) as busy:
+        launch(nothing, busy)
+        record(busy, 2)
+        for stream in streams:
+            launch(nothing, stream)
+        events = [record(stream, 2) for stream in streams]
+        soon(lambda: all(map(done, events)))
+        stuck = sum(not done(event) for event in events)
+    assert not stuck, f"{stuck} waited; see CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+@probe
+def module_loads(raw: Raw) -> str:
+    """A module load ends once running work does. Meanwhile it may or may not wait."""
+    nothing, other, loaded = raw.load("nothing"), new_stream(), threading.Event()
+    with busy_stream(raw):
+        waits = not returns(raw, lambda: (raw.load("store"), loaded.set()))
+        locks = waits and not returns(raw, lambda: launch(nothing, other))
+    assert soon(loaded.is_set), "the load never ended"
+    if not waits:
+        return "it does not wait"
+    return f"it waits, and {'holds up' if locks else 'lets through'} other threads' launches"
+
+
+@probe
+def first_launch(raw: Raw) -> None:
+    """After `cuFuncLoad`, a kernel's first launch does not wait for running work."""
+    nothing, stream = raw.load("nothing"), new_stream()
+    with busy_stream(raw):
+        assert returns(raw, lambda: launch(nothing, stream))
+
+
+@probe
+def handles(raw: Raw) -> None:
+    """Making and destroying streams and events does not wait for running work."""
+
+    def churn() -> None:
+        streams = [create_stream() for _ in range(40)]
+        for stream in streams:
+            call(cu.cuEventDestroy, record(stream))
+            call(cu.cuStreamDestroy, stream)
+
+    with busy_stream(raw):
+        assert returns(raw, churn)
+
+
+@probe
+def pool_growth(raw: Raw) -> None:
+    """Growing the pool does not wait for work on other streams."""
+    srt.empty(1)
+    with busy_stream(raw) as stream:
+        record(stream, 2)
+        assert returns(raw, lambda: srt.empty(256 << 20, "uint8"))
+
+
+@probe
+def out_of_memory(raw: Raw) -> None:
+    """A pool that cannot grow fails at the call, leaves the device usable, and gives all back."""
+    _, free, total = cu.cuMemGetInfo()
+    ballast = call(cu.cuMemAlloc, 256 << 20)
+    try:
+        srt.empty(total - (64 << 20), "uint8")
+    except srt.OutOfMemoryError:
+        call(cu.cuMemFree, ballast)
+    else:
+        raise AssertionError("it gave more than the device had free")
+    assert cu.cuMemGetInfo()[1] > free - (1 << 30), "the pool kept what it did get"
+    assert trio.run(srt.full((), 3).item) == 3
+
+
+@probe
+def mapped_memory(raw: Raw) -> None:
+    """Pinned memory has one address everywhere, and a running kernel sees a plain store to it."""
+    host = pinned(1).ctypes.data
+    assert int(call(cu.cuMemHostGetDevicePointer, host, 0)) == host
+    with busy_stream(raw) as stream:
+        event = record(stream)
+    assert soon(lambda: done(event)), "the kernel never saw the store"
+
+
+@probe
+def recycled_events(raw: Raw) -> None:
+    """Recording an event again does not release a stream that already waits for it."""
+    waiter, idle = new_stream(), new_stream()
+    with busy_stream(raw) as stream:
+        event = record(stream, 2)
+        call(cu.cuStreamWaitEvent, waiter, event, 0)
+        after = record(waiter, 2)
+        call(cu.cuEventRecord, event, idle)
+        assert not soon(lambda: done(after))
+    assert soon(lambda: done(after))
+
+
+@probe
+def backward_intervals(raw: Raw) -> None:
+    """The time from a later event to an earlier one is negative, and no error."""
+    events = []
+    for _ in range(2):
+        events.append(record(new_stream()))
+        call(cu.cuEventSynchronize, events[-1])
+        time.sleep(0.01)
+    assert call(cu.cuEventElapsedTime, *reversed(events)) < 0
+
+
+@probe
+def priorities(raw: Raw) -> str:
+    """The driver clamps any priority to its range."""
+    _, least, greatest = cu.cuCtxGetStreamPriorityRange()
+    given = [call(cu.cuStreamGetPriority, create_stream(asked)) for asked in (2**15, -(2**15))]
+    assert given == [least, greatest], given
+    return f"{least} to {greatest}"
+
+
+@probe
+def clock(raw: Raw) -> str | None:
+    """`%globaltimer` counts nanoseconds, in steps far below a loop's time slice."""
+    function, stream, readings = raw.load("read_clock"), new_stream(), pinned(2)
+
+    def read() -> tuple[float, float]:
+        launch(function, stream, readings.ctypes.data)
+        call(cu.cuStreamSynchronize, stream)
+        return time.monotonic(), int(readings[0]) / 1e9
+
+    read()
+    host, device = read()
+    time.sleep(0.5)
+    later_host, later_device = read()
+    assert 0.5 < (later_device - device) / (later_host - host) < 2
+    step = int(readings[1] - readings[0])
+    assert step / 1e9 < SLICE / 2, f"a step is {step} ns"
+    return None if SIMULATED else f"a step is {step} ns"
+
+
+@probe
+def foreign_captures(raw: Raw) -> None:
+    """Our calls do not break another library's stream capture, even one in global mode."""
+    if SIMULATED:
+        raise NotTriedError("the simulator has no stream capture")
+
+    async def work(size: int) -> None:
+        async with srt.Stream() as stream:
+            assert await srt.sum(srt.full(size, 1, "int64")).item() == size
+            stream.record().query()
+
+    trio.run(work, 1 << 16)
+    nothing, stream = raw.load("nothing"), new_stream()
+    call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    launch(nothing, stream)
+    trio.run(work, 1 << 20)
+    call(cu.cuStreamEndCapture, stream)
+
+
+@probe
+def conditional_nodes(raw: Raw) -> None:
+    """A cubin may leave `cudaGraphSetConditional` undefined, and set any handle of its graph."""
+    inner, count = counter(3)
+    outer, going = srt.zeros((), "int64"), srt.empty((), bool)
+    with srt.capture() as test:
+        srt.less(outer, 4, out=going)
+    with srt.capture() as body:
+        srt.copy(0, out=count)
+        inner.launch()
+        srt.add(outer, count, out=outer)
+    assert trio.run(srt.While(going, body, test, resolve="device").run) == 2
+    assert trio.run(outer.item) == 6
+
+
+@probe
+def graph_updates(raw: Raw) -> None:
+    """A kernel node inside a conditional body takes new parameters after instantiation."""
+    loops = [counter(limit) for limit in (3, 0, 5)]
+    assert [trio.run(loop.run) for loop, _ in loops] == [3, 0, 5]
+    assert [trio.run(count.item) for _, count in loops] == [3, 0, 5]
+
+
+@probe
+def graph_launches(raw: Raw) -> None:
+    """Launching a graph with conditional nodes does not wait for other streams' work."""
+    trio.run(counter(3)[0].run)
+    with busy_stream(raw):
+        assert returns(raw, lambda: trio.run(counter(2)[0].run))
+
+
+@probe
+def slices(raw: Raw) -> None:
+    """An endless loop leaves gaps in which another library can load a module, and can be stopped."""
+    trio.run(counter(1)[0].run)
+    loop, count = counter(2**62)
+    handle = loop.launch()
+    time.sleep(5 * SLICE)
+    assert returns(raw, lambda: raw.load("store")), "the load starved"
+    handle.stop()
+    assert trio.run(handle.wait) == trio.run(count.item) > 0
+
+
+def _child(function: Probe, pipe: Connection) -> None:
+    try:
+        raw = Raw()
+        with raw.current(), srt.DeviceGuard("cuda"):
+            pipe.send(("holds", function(raw) or ""))
+    except NotTriedError as error:
+        pipe.send(("not tried", str(error)))
+    except Exception as error:
+        line = traceback.extract_tb(error.__traceback__)[-1].line
+        pipe.send(("**FAILS**", f"{type(error).__name__}: {error}" if str(error) else f"`{line}`"))
+
+
+def attempt(function: Probe) -> tuple[str, str]:
+    """Return a probe's verdict and what it saw. This process never starts CUDA, so it may fork."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(function, sender))
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv() if receiver.poll(TIME_LIMIT) else ("**FAILS**", "it hung")
+    except EOFError:
+        return "**FAILS**", "its process died"
+    finally:
+        child.kill()
+        child.join()
+
+
+def main() -> None:
+    print("| Assumption | Verdict | Seen |\n|---|---|---|", flush=True)
+    verdicts = []
+    for function in PROBES:
+        verdict, seen = attempt(function)
+        seen = " ".join(seen.split()).replace("|", r"\|")
+        print(f"| {function.__doc__} | {verdict} | {seen} |", flush=True)
+        verdicts.append(verdict)
+    failed = verdicts.count("**FAILS**")
+    print(
+        f"\n{verdicts.count('holds')} hold, {failed} fail, {verdicts.count('not tried')} not tried"
+    )
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

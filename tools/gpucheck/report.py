@@ -1,0 +1,41 @@
+"""The check's results as one Markdown page."""
+
+import re
+from collections.abc import Sequence
+
+from tools.gpucheck.steps import Result, Step
+
+_MOST_LINES = 600
+
+SIMULATED = (
+    "**The driver was simulated.** This run shows that the check itself works. It says nothing "
+    "about hardware, and it gives no GPU timing."
+)
+
+
+def render(steps: Sequence[Step], results: Sequence[Result], *, simulated: bool) -> str:
+    lines = ["# GPU check", "", *([SIMULATED, ""] if simulated else [])]
+    lines += ["| Step | Result | Seconds spent | Last line |", "|---|---|---|---|"]
+    for result in results:
+        verdict = f"**{result.verdict}**" if result.bad else result.verdict
+        last = last_line(result).replace("|", r"\|")
+        lines.append(f"| {result.step.name} | {verdict} | {result.seconds:.0f} | {last} |")
+    lines += [f"| {step.name} | **not reached** | | |" for step in steps[len(results) :]]
+    for result in results:
+        if result.verdict != "skipped":
+            lines += ["", f"## {result.step.name}", "", _body(result)]
+    return "\n".join(lines) + "\n"
+
+
+def last_line(result: Result) -> str:
+    return result.output.strip().rpartition("\n")[2].strip("=! ")[:200]
+
+
+def _body(result: Result) -> str:
+    lines = result.output.strip().splitlines()
+    if (excess := len(lines) - _MOST_LINES) > 0:
+        lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = [f"[{excess} lines left out]"]
+    table = [line for line in lines if result.step.markdown and line.startswith("|")]
+    rest = "\n".join(line for line in lines if line not in table).strip()
+    fence = "```" + max(re.findall("`+", rest), key=len, default="")
+    return "\n".join([*table, *([""] if table else []), fence, rest, fence])
