@@ -12,6 +12,16 @@ namespace srt::cpu {
 
 static_assert(std::endian::native == std::endian::little, "scalars are read from inside words");
 
+// A launch that comes down to one call of a row function.
+struct BoundCall {
+    void operator()() const { function(slots.data(), args, width, height); }
+
+    RowFunction function;
+    std::vector<Rows> slots;
+    const uint8* args;
+    int64 width, height;
+};
+
 class Kernel {
 public:
     virtual ~Kernel() = default;
@@ -28,7 +38,11 @@ public:
     // Do a whole launch on this thread.
     virtual void run(const uint64* words) const;
 
-    // Or do it in parts, which may run at the same time and in any order.
+    // Work out once what `run` would work out each time, if that leaves a single call. The call
+    // refers to this kernel and to the words.
+    virtual std::optional<BoundCall> bind(const uint64* /*words*/) const { return {}; }
+
+    // Or do a launch in parts, which may run at the same time and in any order.
     virtual void begin(uint64* /*state*/) const {}
     virtual void run_items(const uint64* words, uint64* state, int64 first, int64 end) const = 0;
     virtual void finish(const uint64* /*words*/, uint64* /*state*/) const {}

@@ -108,6 +108,16 @@ public:
         finish(words, results);
     }
 
+    std::optional<BoundCall> bind(const uint64* words) const override {
+        if (!one_call_ || &listing_for(words) != &usual_) return {};
+        const Instruction& only = usual_.each_tile[0];
+        BoundCall bound{only.function, std::vector<Rows>(word_count), only.args,
+                        geometry_.columns.length, geometry_.rows.length};
+        if (only.flat) bound.width *= std::exchange(bound.height, 1);
+        bind_operands(words, bound.slots.data());
+        return bound;
+    }
+
     void begin(uint64* state) const override {
         for (const Accumulator& accumulator : accumulators_) *state++ = accumulator.merge.identity;
     }

@@ -176,7 +176,7 @@ struct Counter {
 
 std::shared_ptr<Run> endless(const Counter& counter) {
     static const uint8 always = 1;
-    const auto program = std::make_shared<Program>();
+    const auto program = std::make_shared<Program>(1);
     program->begin_loop();
     program->test_loop(uint64(&always), ~0ull);
     program->enter(0);

@@ -110,10 +110,12 @@ SRT_INLINE void apply(const Rows* slots, const uint8* args, int64 width, int64 h
     for (; height > 0; --height, out += out_pitch, ((in[I] += in_pitch[I]), ...)) {
         // Where vectors may overlap anyway, the second steps back to align the stores.
         int64 next = Repeatable ? lanes - uint64(out) % vector_bytes / sizeof(Out) : lanes;
-        for (int64 start = 0;; start = minimum(next, last), next += lanes) {
+        for (int64 start = 0;; next += lanes) {
             SRT_LANES
             for (int64 lane = 0; lane < lanes; ++lane) compute(start + lane);
-            if (start == last) break;
+            if (__builtin_expect(next < last, true)) start = next;
+            else if (start != last) start = last;
+            else break;
         }
     }
 }

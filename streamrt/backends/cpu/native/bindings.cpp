@@ -115,10 +115,7 @@ void bind_kernels(nb::module_& module) {
 void bind_programs(nb::module_& module) {
     using Self = Handle<Program>;
     nb::class_<Self>(module, "Program")
-        .def("__init__", [](Self* self, int64 blocks) {
-            construct(self);
-            (*self)->blocks = blocks;
-        })
+        .def("__init__", [](Self* self, int64 blocks) { construct(self, blocks); })
         .def("enter", [](Self& self, int64 block) { self->enter(block); })
         .def("invoke", [](Self& self, KernelHandle& kernel, const std::vector<uint64>& words) {
             self->invoke(kernel.shared, words);

@@ -48,6 +48,9 @@ struct alignas(cache_line) Share {
 
 class alignas(cache_line) Worker {
 public:
+    // The cost of a command or round that computes nothing.
+    static constexpr double overhead = 20;
+
     Worker(Pool& pool, int index) : pool(pool), index(index) {}
 
     // Note about `cost` nanoseconds of work. Reading the clock after each tiny kernel would show.

@@ -4,8 +4,8 @@ namespace srt::cpu {
 
 int64 Program::add(Operation operation) {
     operation.depth = int(open_.size()) - 1;
-    operations.push_back(std::move(operation));
-    return int64(operations.size()) - 1;
+    operations_.push_back(std::move(operation));
+    return int64(operations_.size()) - 1;
 }
 
 void Program::open(int64 top, int64 exit) {
@@ -19,19 +19,20 @@ Program::Open& Program::innermost() {
 }
 
 void Program::enter(int64 block) {
-    require(block >= 0, "a block's number cannot be negative");
-    blocks = std::max(blocks, block + 1);
+    require(block >= 0 && block < blocks_, "a program has no block of that number");
     add({.code = Code::enter, .number = block});
 }
 
-void Program::invoke(KernelPtr kernel, const std::vector<uint64>& given) {
-    require(given.size() == size_t(kernel->word_count), "a kernel needs one word for each operand");
-    add({.code = Code::invoke, .number = int64(words.size()), .kernel = std::move(kernel)});
-    words.insert(words.end(), given.begin(), given.end());
+void Program::invoke(KernelPtr kernel, std::vector<uint64> words) {
+    require(words.size() == size_t(kernel->word_count), "a kernel needs one word for each operand");
+    launches_.push_back({kernel, std::move(words), {}});
+    Launch& launch = launches_.back();
+    if (kernel->cost < Split::least_cost) launch.call = kernel->bind(launch.words.data());
+    add({.code = launch.call ? Code::call : Code::launch, .launch = &launch});
 }
 
 void Program::begin_loop() {
-    open(int64(operations.size()) + 1, -1);
+    open(int64(operations_.size()) + 1, -1);
     add({.code = Code::start_loop});
     add({.code = Code::check_stop});
 }
@@ -48,53 +49,61 @@ void Program::begin_branch(uint64 condition) {
 
 void Program::otherwise() {
     const int64 jump = add({.code = Code::jump});
-    operations.at(innermost().exit).number = jump + 1;
+    operations_.at(innermost().exit).number = jump + 1;
     innermost().exit = jump;
 }
 
 void Program::end() {
     const auto [top, exit] = innermost();
     if (top >= 0) add({.code = Code::jump, .number = top});
-    operations.at(exit).number = int64(operations.size());
+    operations_.at(exit).number = int64(operations_.size());
     open_.pop_back();
 }
 
-const Program::Operation* Run::end_as(Ending how) {
-    ending = how;
-    position_ = program_->operations.size();
-    return nullptr;
-}
-
-const Program::Operation* Run::next() {
+Progress Run::advance(Worker& worker, Splitter& splitter) {
     using enum Program::Code;
-    const auto& operations = program_->operations;
-    while (position_ < operations.size()) {
-        const Program::Operation& operation = operations[position_];
+    const Program::Operation* const operations = program_->operations_.data();
+    const int64 count = std::ssize(program_->operations_);
+    for (int64 position = position_; position < count;) {
+        const Program::Operation& operation = operations[position++];
+        double cost = Worker::overhead;
         switch (operation.code) {
-            case invoke: return &operation;
-            case enter: ++entries[operation.number]; break;
-            case start_loop: rounds_[operation.depth] = 0; break;
-            case check_stop:
-                if (!stop_.load(std::memory_order_relaxed)) return &operation;
-                return end_as(operation.depth == 0 ? Ending::stopped : Ending::cut);
+            case enter: ++entries[operation.number]; continue;
+            case start_loop: rounds_[operation.depth] = 0; continue;
+            case jump: position = operation.number; continue;
+            case branch:
+                if (!*operation.condition) position = operation.number;
+                continue;
             case test:
                 if (!*operation.condition) {
-                    position_ = operation.number;
-                    continue;
-                }
-                if (rounds_[operation.depth]++ == operation.max_rounds) {
+                    position = operation.number;
+                } else if (rounds_[operation.depth]++ == operation.max_rounds) {
+                    ending = Ending::limit;
                     limit = operation.max_rounds;
-                    return end_as(Ending::limit);
+                    return Progress::done;
                 }
+                continue;
+            case check_stop:
+                if (!stop_.load(std::memory_order_relaxed)) break;
+                ending = operation.depth == 0 ? Ending::stopped : Ending::cut;
+                return Progress::done;
+            case call:
+                (*operation.launch->call)();
+                cost = operation.launch->kernel->cost;
                 break;
-            case branch:
-                if (*operation.condition) break;
-                [[fallthrough]];
-            case jump: position_ = operation.number; continue;
+            case launch: {
+                position_ = position - 1;
+                const Program::Launch& launch = *operation.launch;
+                const Progress progress = splitter.run(worker, *launch.kernel, launch.words.data());
+                if (progress != Progress::done) return progress;
+            }
         }
-        step();
+        if (worker.should_yield(cost)) {
+            position_ = position;
+            return Progress::yielded;
+        }
     }
-    return nullptr;
+    return Progress::done;
 }
 
 }  // namespace srt::cpu

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "pool.h"
+#include "split.h"
 
 namespace srt::cpu {
 
@@ -11,19 +11,11 @@ class Program {
 public:
     static constexpr int max_nesting = 64;
 
-    enum class Code : uint8 { invoke, enter, start_loop, check_stop, test, branch, jump };
-
-    struct Operation {
-        Code code;
-        int depth = 0;
-        int64 number = 0;  // Of a block, of the first word, or of the operation to go to.
-        const uint8* condition = nullptr;
-        uint64 max_rounds = 0;
-        KernelPtr kernel = nullptr;
-    };
+    explicit Program(int64 blocks) : blocks_(blocks) {}
+    Program(const Program&) = delete;
 
     void enter(int64 block);
-    void invoke(KernelPtr, const std::vector<uint64>& words);
+    void invoke(KernelPtr, std::vector<uint64> words);
 
     // A loop is: begin_loop, the test, test_loop, the body, end.
     void begin_loop();
@@ -33,11 +25,26 @@ public:
     void otherwise();
     void end();
 
-    std::vector<Operation> operations;
-    std::vector<uint64> words;
-    int64 blocks = 0;
-
 private:
+    friend class Run;
+
+    enum class Code : uint8 { launch, call, enter, start_loop, check_stop, test, branch, jump };
+
+    struct Launch {
+        KernelPtr kernel;
+        std::vector<uint64> words;
+        std::optional<BoundCall> call;
+    };
+
+    struct Operation {
+        Code code;
+        int depth = 0;
+        int64 number = 0;  // Of a block, or of the operation to go to.
+        const uint8* condition = nullptr;
+        uint64 max_rounds = 0;
+        const Launch* launch = nullptr;
+    };
+
     struct Open {
         int64 top;   // Where each round begins, or -1 for a branch.
         int64 exit;  // The operation that jumps past the end.
@@ -47,6 +54,9 @@ private:
     void open(int64 top, int64 exit);
     Open& innermost();
 
+    const int64 blocks_;
+    std::vector<Operation> operations_;
+    std::deque<Launch> launches_;  // They never move.
     std::vector<Open> open_;
 };
 
@@ -55,27 +65,19 @@ enum class Ending { finished, stopped, cut, limit };
 class Run {
 public:
     explicit Run(std::shared_ptr<const Program> program)
-        : entries(program->blocks), program_(std::move(program)) {}
+        : entries(program->blocks_), program_(std::move(program)) {}
 
     void stop() { stop_.store(true, std::memory_order_relaxed); }
-
-    // Go on to a launch or the start of a round and return it, or null at the end. It returns the
-    // same again until `step`.
-    const Program::Operation* next();
-    void step() { ++position_; }
-    const uint64* words_of(const Program::Operation& launch) const {
-        return program_->words.data() + launch.number;
-    }
+    // Carry on from where the last call left off.
+    Progress advance(Worker&, Splitter&);
 
     Ending ending = Ending::finished;
     std::vector<uint64> entries;
     uint64 limit = 0;
 
 private:
-    const Program::Operation* end_as(Ending);
-
     const std::shared_ptr<const Program> program_;
-    size_t position_ = 0;
+    int64 position_ = 0;
     uint64 rounds_[Program::max_nesting];
     std::atomic<bool> stop_ = false;
 };

@@ -7,8 +7,6 @@ namespace {
 
 // A kernel up to this cost takes less time to run than to hand to a worker and hear back.
 constexpr double inline_cost = 2'000;
-// The cost of a command or round that computes nothing.
-constexpr double overhead = 20;
 constexpr size_t max_spares = 16;
 
 void refuse_if_forked(const Pool& pool) {
@@ -153,13 +151,13 @@ bool Queue::take_turn(Worker& worker) {
         done_ = &command;
         complete(command.ticket);
         if (pending_.fetch_sub(1, std::memory_order_acq_rel) == 1) return false;
-    } while (!worker.should_yield(overhead));
+    } while (!worker.should_yield(Worker::overhead));
     return true;
 }
 
 Progress Queue::execute(Worker& worker, Command& command) {
-    if (command.kernel) return execute(worker, *command.kernel, command.words.data());
-    if (command.run) return execute(worker, *command.run);
+    if (command.kernel) return splitter_.run(worker, *command.kernel, command.words.data());
+    if (command.run) return command.run->advance(worker, splitter_);
     if (command.timestamp) {
         command.timestamp->nanoseconds = now();
     } else if (const auto other = std::move(command.other)) {
@@ -168,28 +166,6 @@ Progress Queue::execute(Worker& worker, Command& command) {
         if (other->watch(command.other_ticket, resume)) return Progress::parked;
     }
     return Progress::done;
-}
-
-Progress Queue::execute(Worker& worker, Run& run) {
-    while (const Program::Operation* operation = run.next()) {
-        if (operation->kernel) {
-            const Progress progress = execute(worker, *operation->kernel, run.words_of(*operation));
-            if (progress != Progress::done) return progress;
-        }
-        run.step();
-        if (worker.should_yield(overhead)) return Progress::yielded;
-    }
-    return Progress::done;
-}
-
-Progress Queue::execute(Worker& worker, const Kernel& kernel, const uint64* words) {
-    worker.count(kernel.cost);
-    if (kernel.cost < Split::least_cost || kernel.items == 1) {
-        kernel.run(words);
-        return Progress::done;
-    }
-    if (!split_) split_ = std::make_unique<Split>(*this, *pool_);
-    return split_->lead(worker, kernel, words);
 }
 
 void Queue::complete(uint64 ticket) {

@@ -63,8 +63,6 @@ private:
     uint64 submit(Command&);
 
     Progress execute(Worker&, Command&);
-    Progress execute(Worker&, Run&);
-    Progress execute(Worker&, const Kernel&, const uint64* words);
     void complete(uint64 ticket);
 
     const std::shared_ptr<Pool> pool_;
@@ -79,7 +77,7 @@ private:
 
     // The consumer's.
     alignas(cache_line) Command* done_;
-    std::unique_ptr<Split> split_;
+    Splitter splitter_{*this};
 
     // Whoever raises `pending_` from zero schedules the queue.
     alignas(cache_line) std::atomic<int64> pending_ = 0;

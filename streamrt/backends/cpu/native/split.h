@@ -54,4 +54,24 @@ private:
     alignas(cache_line) std::atomic<int> participants_ = 0;
 };
 
+// Runs the kernels of one task, and splits the large ones. Most tasks never need a `Split`.
+class Splitter {
+public:
+    explicit Splitter(Task& task) : task_(task) {}
+
+    Progress run(Worker& worker, const Kernel& kernel, const uint64* words) {
+        worker.count(kernel.cost);
+        if (kernel.cost < Split::least_cost || kernel.items == 1) {
+            kernel.run(words);
+            return Progress::done;
+        }
+        if (!split_) split_ = std::make_unique<Split>(task_, worker.pool);
+        return split_->lead(worker, kernel, words);
+    }
+
+private:
+    Task& task_;
+    std::unique_ptr<Split> split_;
+};
+
 }  // namespace srt::cpu
