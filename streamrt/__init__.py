@@ -13,6 +13,10 @@ from streamrt import testing
 from streamrt._control.flow import If, While
 from streamrt._control.handle import Handle
 from streamrt._control.net import Net, capture
+from streamrt._interop.imports import from_dlpack
+from streamrt._interop.kernel import In, InOut, Kernel, Out
+from streamrt._interop.pool import StreamPool
+from streamrt._interop.wait import wait
 from streamrt._model.dtypes import accumulate_type
 from streamrt._model.errors import (
     CompileError,
@@ -84,8 +88,12 @@ __all__ = [
     "FormatError",
     "Handle",
     "If",
+    "In",
+    "InOut",
+    "Kernel",
     "LoopLimitError",
     "Net",
+    "Out",
     "OutOfMemoryError",
     "OverloadError",
     "Pipeline",
@@ -95,6 +103,7 @@ __all__ = [
     "Stream",
     "StreamError",
     "StreamGuard",
+    "StreamPool",
     "StreamrtError",
     "Tensor",
     "While",
@@ -112,6 +121,7 @@ __all__ = [
     "devices",
     "empty",
     "equal",
+    "from_dlpack",
     "full",
     "greater",
     "greater_equal",
@@ -137,5 +147,6 @@ __all__ = [
     "sum",
     "testing",
     "upload",
+    "wait",
     "zeros",
 ]

@@ -153,4 +153,27 @@ class Unpack:
     signed: bool
 
 
-Spec: TypeAlias = Map | Reduce | Pack | Unpack
+@dataclass(frozen=True, slots=True)
+class Parameter:
+    """A scalar of a user's kernel, or a pointer to contiguous elements that it reads or writes."""
+
+    dtype: DType
+    access: Literal["scalar", "in", "out", "inout"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A user's CUDA C++ function, which only a back end of type "cuda" is ever given.
+
+    The words are one for each parameter, in order. A tensor may be empty.
+    """
+
+    text: str
+    name: str
+    parameters: tuple[Parameter, ...]
+    grid: tuple[int, int, int] = (1, 1, 1)
+    block: tuple[int, int, int] = (1, 1, 1)
+    shared: int = 0
+
+
+Spec: TypeAlias = Map | Reduce | Pack | Unpack | Source

@@ -16,7 +16,7 @@ from streamrt._runtime.device import Device
 from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.hostmem import Array
 from streamrt._runtime.job import Job
-from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.regions import Region, lend
 from streamrt._runtime.signals import offload
 from streamrt._runtime.staging import Mover
 from streamrt._runtime.tensor import Tensor
@@ -25,7 +25,7 @@ from streamrt._support.threads import Workers
 MAX_CALLS = 16
 """How many calls run at once, over all streams."""
 
-_callers = Workers("call", MAX_CALLS)
+callers = Workers("call", MAX_CALLS)
 
 
 class Call(Command):
@@ -47,6 +47,7 @@ class Call(Command):
         self.device = device
         self.fn = fn
         self.args = args
+        self._regions = regions
         self._context = contextvars.copy_context()
 
     async def perform(self, job: Job) -> None:
@@ -55,19 +56,19 @@ class Call(Command):
         await lane.drain()
         if self.device._processor.host_addressable:
             # The leases keep the memory for as long as the function keeps an array.
-            await self._invoke(job, [r.array(Lease(r.allocation)) for r in self.reads])
+            await self._invoke(job, [r.array(lend(r.allocation)) for r in self._regions])
             return
         mover = Mover()
-        arrays = await _mirror(job, mover, self.reads)
+        arrays = await _mirror(job, mover, self._regions)
         await self._invoke(job, arrays)
-        for region, array in zip(self.reads, arrays, strict=True):
+        for region, array in zip(self._regions, arrays, strict=True):
             if array.size and region in self.writes:
                 await mover.write(job, region, array)
 
     async def _invoke(self, job: Job, arrays: list[Array]) -> None:
         supply = iter(arrays)
         args = [next(supply) if isinstance(arg, Tensor) else arg for arg in self.args]
-        if failure := await offload(_callers, partial(self._run, job, args)):
+        if failure := await offload(callers, partial(self._run, job, args)):
             raise FailedError(failure)
 
     def _run(self, job: Job, args: list[object]) -> Failure | None:

@@ -1,5 +1,7 @@
 """Allocations, the regions of them that tensors view, and who touched each region last."""
 
+import weakref
+from collections import deque
 from typing import TYPE_CHECKING, Protocol
 
 from streamrt._model.atlas import Atlas
@@ -114,7 +116,7 @@ class Lease:
     Make one under the lock, and only while another lease on the allocation is known to be alive.
     """
 
-    __slots__ = ("allocation",)
+    __slots__ = ("__weakref__", "allocation")
 
     def __init__(self, allocation: Allocation) -> None:
         self.allocation = allocation
@@ -122,3 +124,40 @@ class Lease:
 
     def __del__(self) -> None:
         self.allocation.keeper.drop(self.allocation)
+
+
+class _Loan(Extent):
+    """An allocation of which the address has been given out, for as long as a lease lasts."""
+
+    __slots__ = ("lease",)
+
+    def __init__(self, whole: Region, lease: Lease) -> None:
+        super().__init__(whole.address, whole.layout)
+        self.lease = weakref.ref(lease, lambda _: _returned.append(self))
+
+
+_loans: Atlas[_Loan] = Atlas()
+_returned: deque[_Loan] = deque()
+
+
+def lend(allocation: Allocation) -> Lease:
+    """Return a lease for an array that leaves streamrt, by which `find_loan` will know it again.
+
+    As for any lease, call it under the lock and while another is alive.
+    """
+    whole = allocation.whole
+    if not (whole and whole.layout.size and allocation.keeper is allocation.device._pool):
+        return Lease(allocation)
+    if not (lease := find_loan(whole)):
+        _loans.add(_Loan(whole, lease := Lease(allocation)))
+    return lease
+
+
+def find_loan(extent: Extent) -> Lease | None:
+    """Return a lease on the lent allocation that holds some bytes. Call it under the lock."""
+    while _returned:
+        _loans.remove(_returned.popleft())
+    for loan in _loans.overlapping(extent):
+        if loan.covers(extent) and (lease := loan.lease()):
+            return lease
+    return None

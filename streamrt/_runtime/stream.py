@@ -2,12 +2,13 @@
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import Self, final, get_args
+from typing import ClassVar, Protocol, Self, cast, final, get_args
 
 from streamrt._model.errors import OverloadError
-from streamrt._model.site import caller
+from streamrt._model.site import Site, caller
 from streamrt._runtime import ambient, janitor, waiting
 from streamrt._runtime.call import Call
 from streamrt._runtime.device import Device, DeviceLike
@@ -15,11 +16,38 @@ from streamrt._runtime.event import Event
 from streamrt._runtime.line import Line, Ordering, Stamp
 from streamrt._runtime.signals import lock
 from streamrt._runtime.submit import send
+from streamrt._runtime.tensor import Tensor
+from streamrt.backends.protocol import WrappedQueue
 
 MAX_STREAMS = 65_536
 """How many streams one device may have that are open or still have work."""
 
 _numbers = itertools.count(1)
+
+
+class _Interop(Protocol):
+    """What streamrt._interop, a layer above, does for a stream."""
+
+    def wrap(self, foreign: object, name: str, mode: Ordering) -> Line: ...
+
+    def external(
+        self,
+        stream: "Stream",
+        tensors: Sequence[Tensor],
+        reads: Sequence[Tensor] | None,
+        site: Site,
+    ) -> AbstractAsyncContextManager["Stream"]: ...
+
+    def handle(self, line: Line) -> int: ...
+
+    def refuse_stream_wait(self, line: Line) -> None: ...
+
+
+def _check_options(name: str | None, ordering: Ordering) -> None:
+    if ordering not in get_args(Ordering):
+        raise ValueError(f"ordering must be one of {get_args(Ordering)}, not {ordering!r}")
+    if not isinstance(name, str | None):
+        raise TypeError(f"name must be a string, not {type(name).__name__}")
 
 
 @final
@@ -34,7 +62,9 @@ class Stream:
     Leaving by an exception does not wait: it stops the stream's loops and drops unstarted work.
     """
 
+    _interop: ClassVar[_Interop]
     _line: Line
+    _wrapped = False
 
     def __init__(
         self,
@@ -44,10 +74,7 @@ class Stream:
         priority: int = 0,
         ordering: Ordering = "auto",
     ) -> None:
-        if ordering not in get_args(Ordering):
-            raise ValueError(f"ordering must be one of {get_args(Ordering)}, not {ordering!r}")
-        if not isinstance(name, str | None):
-            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        _check_options(name, ordering)
         self._priority = operator.index(priority)
         self._entered = False
         device = ambient.resolve_device(device)
@@ -63,6 +90,24 @@ class Stream:
     def _adopt(cls, line: Line) -> "Stream":
         stream = cls.__new__(cls)
         stream._line, stream._priority, stream._entered = line, 0, False
+        return stream
+
+    @classmethod
+    def wrap(
+        cls, foreign: object, *, name: str | None = None, ordering: Ordering = "auto"
+    ) -> "Stream":
+        """Return a stream that runs on a PyTorch, CuPy or cuda.core stream, and never destroys it.
+
+        Its waits and events take in the owner's work too. Ours may be submitted late, so foreign
+        work that has to follow it belongs inside `external()`.
+        """
+        if isinstance(foreign, Stream):
+            return foreign
+        _check_options(name, ordering)
+        stream = cls._adopt(
+            cls._interop.wrap(foreign, name or f"wrapped-{next(_numbers)}", ordering)
+        )
+        stream._wrapped = True
         return stream
 
     @property
@@ -102,6 +147,26 @@ class Stream:
         line = ambient.line_of(self)
         return Event._after(send(ambient.recorder() or line, Call(line.device, fn, args, caller())))
 
+    def external(
+        self, *tensors: Tensor, reads: Sequence[Tensor] | None = None
+    ) -> AbstractAsyncContextManager["Stream"]:
+        """Let another library put work on the stream, inside an `async with` block.
+
+        That work follows all that the stream holds now, and may read and write `tensors` and read
+        `reads`. With neither given, it may touch all that this task or stream shares by DLPack.
+        """
+        return self._interop.external(self, tensors, reads, caller())
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        """Return the protocol's version and the driver's handle, from inside `external()`."""
+        return 0, self._interop.handle(self._line)
+
+    def _last_to_wait_for(self) -> tuple[int, Stamp | None]:
+        self._interop.refuse_stream_wait(self._line)
+        if self._wrapped and not self.closed:
+            self.record()
+        return self._end()
+
     def _end(self) -> tuple[int, Stamp | None]:
         """Return the last position, and the command there unless it is known to be done."""
         with lock:
@@ -111,18 +176,21 @@ class Stream:
 
     def query(self) -> bool:
         """Return whether all the work so far has finished."""
+        if self._wrapped and not self.closed and not cast("WrappedQueue", self._line.queue).idle():
+            self.device._check()
+            return False
         return waiting.query(self._line, *self._end())
 
     async def drain(self) -> None:
         """Wait for all the work so far, and raise its first failure that nobody has received."""
         ambient.refuse_in_capture("drain()")
-        position, last = self._end()
+        position, last = self._last_to_wait_for()
         await waiting.finished([last] if last else [])
         waiting.conclude(self._line, position)
 
     def synchronize(self) -> None:
         """Like `drain`, but block the thread. For code with no event loop."""
-        position, last = self._end()
+        position, last = self._last_to_wait_for()
         waiting.block_until_finished(last)
         waiting.conclude(self._line, position)
 
@@ -131,6 +199,7 @@ class Stream:
         ambient.refuse_in_capture("throttle()")
         if operator.index(max_pending) < 0:
             raise ValueError(f"max_pending must be 0 or more, not {max_pending}")
+        self._interop.refuse_stream_wait(self._line)
         with lock:
             self.device._check()
             pending = self._line.unfinished()
@@ -164,7 +233,7 @@ class Stream:
         drained = False
         try:
             if kind is None:
-                position, last = self._end()
+                position, last = self._last_to_wait_for()
                 await waiting.finished([last] if last else [])
                 drained = True
                 waiting.conclude(self._line, position)

@@ -1,6 +1,6 @@
 """Tensors: typed, shaped views of device memory."""
 
-from typing import Any, NoReturn, SupportsIndex, final
+from typing import Any, ClassVar, NoReturn, Protocol, SupportsIndex, final
 
 import numpy as np
 
@@ -13,6 +13,23 @@ from streamrt._runtime.hostmem import Array
 from streamrt._runtime.regions import Lease, Region
 
 
+class _Interop(Protocol):
+    """What streamrt._interop, a layer above, does for a tensor."""
+
+    def export(
+        self,
+        tensor: "Tensor",
+        stream: int | None,
+        max_version: tuple[int, int] | None,
+        dl_device: tuple[int, int] | None,
+        copy: bool | None,
+    ) -> object: ...
+
+    def device_label(self, region: Region) -> tuple[int, int]: ...
+
+    def refuse_tensor_wait(self, region: Region) -> None: ...
+
+
 @final
 class Tensor:
     """An array on a device. Make one with `upload`, `empty`, `zeros`, `full` or an operator.
@@ -22,6 +39,8 @@ class Tensor:
     """
 
     __slots__ = ("__weakref__", "_lease", "_region")
+
+    _interop: ClassVar[_Interop]
 
     def __init__(self, region: Region, lease: Lease) -> None:
         self._region = region
@@ -59,6 +78,7 @@ class Tensor:
 
     async def wait(self) -> None:
         """Wait for the commands that write this tensor. Raise StreamError if it is spoiled."""
+        self._interop.refuse_tensor_wait(self._region)
         await waiting.written(self._region)
 
     async def numpy(self, out: Array | None = None) -> Array:
@@ -73,6 +93,7 @@ class Tensor:
             raise ValueError(f"out has shape {out.shape}, but the tensor has {self.shape}")
         elif not out.flags.writeable:
             raise ValueError("out is a read-only array")
+        self._interop.refuse_tensor_wait(self._region)
         await transfer.download(self._region, np.asarray(out), caller())
         return out
 
@@ -111,6 +132,20 @@ class Tensor:
     def broadcast_to(self, shape: ShapeLike) -> "Tensor":
         """Return a view repeated to fill a shape. Repeated elements cannot be written."""
         return self._view(0, self._region.layout.broadcast_to(resolve_shape(shape)))
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Share the memory with another library. Its last write must have been awaited."""
+        return self._interop.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._interop.device_label(self._region)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -8,7 +8,8 @@ call back into the back end, so the back end holds none of its own locks while i
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, TypeAlias
+from contextlib import AbstractContextManager
+from typing import Protocol, TypeAlias, runtime_checkable
 
 from streamrt._model.errors import StreamrtError
 from streamrt._model.program import Outcome, Program
@@ -171,3 +172,57 @@ class Backend(Protocol):
 
     def shutdown(self) -> None:
         """Stop programs and threads in bounded time, as the interpreter exits."""
+
+
+# The rest is optional: it is for a back end whose streams other libraries can use too.
+
+
+class Watch(Protocol):
+    """A wait for another library's work, which holds no thread."""
+
+    def start(self, callback: Callback) -> None:
+        """Call back once, when the wait is over or was cancelled."""
+
+    def cancel(self) -> None:
+        """Give up. Harmless when the wait is over."""
+
+    def result(self) -> bool:
+        """Return True if the work finished and False to ask for a new watch, or raise."""
+
+
+@runtime_checkable
+class SharedQueue(Protocol):
+    """A queue that others can add work to."""
+
+    def handle(self) -> int:
+        """Return the driver's name for the queue. The first call may block briefly."""
+
+    def fence(self) -> int:
+        """Submit a new ticket, which also covers all that others have added so far."""
+
+
+class WrappedQueue(Queue, Protocol):
+    """A queue on another library's stream. Its `record` covers that library's work."""
+
+    def idle(self) -> bool:
+        """Ask whether all work so far is done, whoever added it."""
+
+
+@runtime_checkable
+class Sharing(Protocol):
+    """A processor whose queues are shared ones. Streams are named by the driver's handles."""
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this the thread's device, for other libraries to see. Never await inside it."""
+
+    def wrap_queue(self, stream: int, owner: object) -> WrappedQueue:
+        """Return a queue on a foreign stream, which keeps `owner` and never destroys the stream."""
+
+    def watch_stream(self, stream: int) -> Watch:
+        """Return a wait for the work so far on a foreign stream."""
+
+    def watch_event(self, event: Callable[[], int]) -> Watch:
+        """Return a wait for a foreign event, given what reads its handle."""
+
+    def after_consumer(self, stream: int, callback: Callback) -> None:
+        """Call back after the work so far on a DLPack consumer's stream, which may be gone."""

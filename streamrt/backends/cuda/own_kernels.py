@@ -95,7 +95,10 @@ def _assertion(position: int, parameter: Parameter) -> str:
     given = f"srt_signature::At<{position}, SrtParameters>::type"
     wanted = f"'{'B' if dtype is BFLOAT16 else dtype.kind}', {dtype.itemsize}"
     if access == "scalar":
-        test, message = f"Scalar<{given}, {wanted}>", f"{dtype}, but it is not a {dtype} scalar"
+        test, message = (
+            f"Scalar<{given}, {wanted}>",
+            f"{dtype}, but it is not a scalar of that type",
+        )
     else:
         writes = access != "in"
         test = f"Pointer<{given}, {wanted}, {str(writes).lower()}>"

@@ -1,0 +1,113 @@
+"""Tensors as other libraries' arrays, without a copy."""
+
+import operator
+from functools import partial
+
+from streamrt._interop import capsules, external, shared
+from streamrt._interop.external import refuse_tensor_wait
+from streamrt._model.extent import Extent
+from streamrt._model.layout import contiguous
+from streamrt._runtime import ambient, janitor, ordering
+from streamrt._runtime.failure import spoiler
+from streamrt._runtime.regions import Lease, Region, lend
+from streamrt._runtime.signals import lock
+from streamrt._runtime.tensor import Tensor
+from streamrt.backends.protocol import Sharing
+
+__all__ = ["Export", "device_label", "export", "refuse_tensor_wait"]
+
+UNKNOWN_STREAM = -1
+_LEGACY_STREAM = 1
+
+
+class Export:
+    """Keeps a region for a consumer, and then for the work that the consumer left on `stream`."""
+
+    def __init__(self, region: Region, stream: int | None) -> None:
+        self.stream = stream
+        self._region = region
+        self.lease: Lease = lend(region.allocation)
+
+    def capsule(self, *, versioned: bool, read_only: bool) -> object:
+        """Return a capsule that holds this object."""
+        region = self._region
+        label = device_label(region)
+        return capsules.make(region, label, self, versioned=versioned, read_only=read_only)
+
+    def __del__(self) -> None:
+        if self.stream is not None:
+            janitor.later(partial(_release_after, self.stream, [self.lease]))
+
+
+def _release_after(stream: int, leases: list[Lease]) -> None:
+    device = leases[0].allocation.device
+    if isinstance(device._processor, Sharing) and not device._lost:
+        device._processor.after_consumer(stream, leases.clear)
+
+
+def device_label(region: Region) -> tuple[int, int]:
+    """Return DLPack's name for the device of a region."""
+    device = region.device
+    if device._processor.host_addressable:
+        return capsules.CPU, 0
+    if device.type != "cuda":
+        raise BufferError(f"DLPack has no name for {device}; use `await tensor.numpy()`")
+    return capsules.CUDA, device.index
+
+
+def export(
+    tensor: Tensor,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> object:
+    """Do the work of `Tensor.__dlpack__`."""
+    ambient.refuse_in_capture("DLPack export")
+    region = tensor._region
+    layout, label = region.layout, device_label(region)
+    on_host = label[0] == capsules.CPU
+    stream = _consumer_stream(stream, on_host)
+    versioned = max_version is not None and max_version[0] >= 1
+    if dl_device is not None and tuple(dl_device) != label:
+        raise BufferError(f"the tensor is on {region.device}; move it with .to() first")
+    if copy and not on_host:
+        raise BufferError("a copy on a GPU has to be awaited; export streamrt.copy(tensor)")
+    if layout.frozen and not (versioned or copy):
+        raise BufferError(
+            "the tensor is read-only, which this consumer's version of DLPack cannot express; "
+            "export streamrt.copy(tensor)"
+        )
+    with lock:
+        region.device._check()
+        _check_finished(region, stream)
+        lent = Export(region, stream)
+    if copy:
+        array = region.array().copy()
+        extent = Extent(array.ctypes.data, contiguous(layout.dtype, layout.shape))
+        return capsules.make(extent, label, array, versioned=versioned, read_only=False)
+    shared.note(lent.lease, region)
+    return lent.capsule(versioned=versioned, read_only=versioned and not layout.writable)
+
+
+def _consumer_stream(stream: int | None, on_host: bool) -> int | None:
+    if on_host:
+        if stream not in {None, UNKNOWN_STREAM}:
+            raise ValueError(f"stream must be None for a tensor on the CPU, not {stream!r}")
+        return None
+    stream = _LEGACY_STREAM if stream is None else operator.index(stream)
+    if stream == 0 or stream < UNKNOWN_STREAM:
+        raise ValueError(
+            f"stream={stream} is not allowed in DLPack; pass 1 for the legacy default stream, "
+            "2 for the per-thread one, -1 for none, or a stream's handle"
+        )
+    return stream
+
+
+def _check_finished(region: Region, stream: int | None) -> None:
+    if external.covers(region, stream):
+        return
+    if any(stamp.position > stamp.line.observed for stamp in ordering.writers(region)):
+        raise BufferError("the tensor may still be being written; `await tensor.wait()` first")
+    if failure := spoiler(region):
+        raise BufferError(f"the tensor holds no result: {failure}") from failure.receive()

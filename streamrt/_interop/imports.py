@@ -1,0 +1,125 @@
+"""Other libraries' arrays as tensors, without a copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from streamrt._interop import borrowed, capsules, external, shared
+from streamrt._model import dtypes
+from streamrt._model.site import Site, caller
+from streamrt._runtime import ambient
+from streamrt._runtime.command import Command
+from streamrt._runtime.device import Device
+from streamrt._runtime.event import Block
+from streamrt._runtime.failure import Failure
+from streamrt._runtime.job import Job
+from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.regions import Region
+from streamrt._runtime.signals import lock
+from streamrt._runtime.submit import enqueue
+from streamrt._runtime.tensor import Tensor
+from streamrt.backends.protocol import SharedQueue, Sharing
+
+
+class Arrival(Command):
+    """Stands for the foreign work that writes imported regions, so that their users wait for it."""
+
+    droppable = False
+
+    def __init__(self, site: Site, regions: Sequence[Region]) -> None:
+        super().__init__("import", site, writes=regions)
+
+    async def perform(self, job: Job) -> None:
+        """Give a ticket to whatever the producer made the queue wait for."""
+        await external.fence(job.line)
+
+    async def attempt(self, job: Job) -> Failure | None:
+        """Leave spoiled memory spoiled: importing it again does not mend it."""
+        return await self.guarded(job)
+
+
+def from_dlpack(array: Any) -> Tensor:
+    """Return a tensor that shares the memory of any array with `__dlpack__`.
+
+    Work on it follows what the array's library has enqueued on its current stream. The array's
+    memory is kept until the tensor is gone and the last command on it has finished.
+    """
+    if isinstance(array, Tensor):
+        return array
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("from_dlpack would lose the mask of a masked array; pass array.filled(x)")
+    if not (hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__")):
+        raise TypeError(
+            f"from_dlpack takes an array with __dlpack__, not {type(array).__name__}; "
+            "pass the array itself, or copy it with `await streamrt.upload(array)`"
+        )
+    device = device_of(array)
+    if device.type == "cpu":
+        tensor = take(array, device, None)
+    else:
+        tensor = _take_in_order(array, device, caller())
+    shared.note(tensor._lease, tensor._region)
+    return tensor
+
+
+def device_of(array: Any) -> Device:
+    """Return the device for an array's tensor, opened."""
+    kind, index = array.__dlpack_device__()
+    if kind in {capsules.CUDA, capsules.CUDA_MANAGED}:
+        return ambient.resolve_device(f"cuda:{index}")
+    if kind in {capsules.CPU, capsules.CUDA_HOST}:
+        current = ambient.current_device()
+        return ambient.resolve_device(current if current.type == "cpu" else "cpu")
+    raise BufferError(
+        f"the array is on DLPack device type {int(kind)}; move it to the CPU or to a CUDA device"
+    )
+
+
+def take(array: Any, device: Device, stream: int | None) -> Tensor:
+    """Import an array, asking its library to order `stream` after its work."""
+    # NumPy exports no dtype but its own.
+    disguised = isinstance(array, np.ndarray) and array.dtype == dtypes.BFLOAT16
+    capsule = _capsule(array.view(np.uint16) if disguised else array, stream)
+    extent = capsules.read(capsule, dtypes.BFLOAT16 if disguised else None)
+    return borrowed.adopt(device, extent, capsule)
+
+
+def _capsule(array: Any, stream: int | None) -> object:
+    try:
+        return array.__dlpack__(stream=stream, max_version=capsules.VERSION)
+    except TypeError:  # The standard's way to tell a producer from before DLPack 1.0.
+        return array.__dlpack__(stream=stream)
+
+
+def _take_in_order(array: Any, device: Device, site: Site) -> Tensor:
+    # The producer gets a stream with nothing else on it, so its wait holds up no other work and
+    # cannot overtake a backlog.
+    processor, line = device._processor, side_line(device)
+    assert isinstance(processor, Sharing)
+    assert isinstance(line.queue, SharedQueue)
+    regions = []
+    try:
+        with processor.current():  # PyTorch exports only from its current device.
+            tensor = take(array, device, line.queue.handle())
+        regions.append(tensor._region)
+    finally:
+        stamp = arrive(line, site, regions)
+    current = ambient.current_stream(device)._line
+    if current.ordering == "manual" and not external.holding(current):
+        enqueue(current, Block(site, stamp), [stamp])
+    return tensor
+
+
+def side_line(device: Device) -> Line:
+    """Return a line for one call of `arrive`."""
+    with lock:
+        return Line(device, device._borrow_queue(), f"{device} import", "auto", internal=True)
+
+
+def arrive(line: Line, site: Site, regions: Sequence[Region], after: Sequence[Stamp] = ()) -> Stamp:
+    """Make regions wait for what is on a side line's queue and for `after`, and close the line."""
+    try:
+        return enqueue(line, Arrival(site, regions), after).stamp
+    finally:
+        line.close()

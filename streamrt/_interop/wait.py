@@ -1,0 +1,65 @@
+"""Waiting for other libraries' events and streams."""
+
+from typing import Any
+
+from streamrt._interop import handles
+from streamrt._runtime import ambient, loops, waiting
+from streamrt._runtime.device import Device
+from streamrt._runtime.event import Event
+from streamrt._runtime.signals import FIRED, Signal
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+from streamrt.backends.protocol import Sharing, Watch
+
+
+async def wait(x: Any) -> None:
+    """Wait for a PyTorch, CuPy or cuda.core event, or for the work so far on such a stream.
+
+    It takes no thread, and cancelling it leaves nothing behind. It accepts our own events, streams
+    and tensors too.
+    """
+    ambient.refuse_in_capture("wait()")
+    if isinstance(x, Stream):
+        await x.drain()
+    elif isinstance(x, Event | Tensor):
+        await x.wait()
+    elif stream := handles.stream(x):
+        await _wait_for_stream(stream)
+    elif (event := handles.event(x)) and event():
+        device = handles.device_of(x)
+        await _watch(device, (await _opened(device)).watch_event(event))
+    elif event and getattr(x, "is_closed", False):
+        raise ValueError("the event was closed; wait for it before closing it")
+    elif event or handles.is_idle(x):
+        await waiting.park(FIRED)
+    else:
+        raise TypeError(
+            f"wait takes a PyTorch, CuPy or cuda.core event or stream, not {type(x).__name__}"
+        )
+
+
+async def _wait_for_stream(stream: handles.ForeignStream) -> None:
+    processor = await _opened(stream.device)
+    await loops.running().raise_if_cancelled()
+    # The record has to be made here: the per-thread default stream is another one elsewhere.
+    while not await _watch(stream.device, processor.watch_stream(stream.handle)):
+        pass
+
+
+async def _opened(device: Device) -> Sharing:
+    if not device._opened:
+        await device.prepare()
+    device._check()
+    assert isinstance(device._processor, Sharing)
+    return device._processor
+
+
+async def _watch(device: Device, watch: Watch) -> bool:
+    ended = Signal()
+    watch.start(ended.fire)
+    try:
+        await waiting.park(ended)
+    finally:
+        watch.cancel()
+    device._check()
+    return watch.result()

@@ -1,0 +1,263 @@
+"""cuda.core's streams and events, and DLPack on a GPU."""
+
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+import trio
+import trio.testing
+
+import streamrt as srt
+from streamrt._interop import capsules
+from streamrt.testing import hold
+from tests.interop import foreign
+from tests.interop.foreign import COUNT, ok
+from tests.support import allocated, assert_waits, background, eventually, values
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def _loaded(other):
+    """Load our kernels now, since a load waits for the streams that the tests hold."""
+    x = srt.full(COUNT, 1, "int32")
+    srt.add(x, 1, out=x)
+    srt.current_stream().synchronize()
+
+
+def address(tensor, stream):
+    return capsules.read(tensor.__dlpack__(stream=stream)).address
+
+
+async def keeps_waiting(function, *args):
+    """Like assert_waits, but for long enough that the device is asked many times."""
+    with trio.move_on_after(0.05) as scope:
+        await function(*args)
+    assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("kind", ["event", "stream", "raw event", "raw stream", "legacy stream"])
+def test_wait(other, run, kind):
+    async def main():
+        stream = other.core.LEGACY_DEFAULT_STREAM if "legacy" in kind else other.stream()
+        release = other.hold(stream)
+        event = stream.record()
+        x = event if "event" in kind else stream
+        x = x.handle if "raw" in kind else x
+        await assert_waits(srt.wait, x)
+        async with background(srt.wait, x) as results:
+            await srt.wait(other.stream())
+            assert not results
+            release()
+            await eventually(lambda: results)
+        assert event.is_done
+
+    run(main)
+
+
+async def test_timed_out_waits_hold_no_thread_and_delay_nothing(other):
+    stuck = other.stream()
+    other.hold(stuck)
+    event = stuck.record()
+    await srt.wait(other.stream())
+    threads = threading.active_count()
+    with trio.move_on_after(0.1):
+        async with trio.open_nursery() as nursery:
+            for x in [event, stuck] * 200:
+                nursery.start_soon(srt.wait, x)
+    await srt.wait(other.stream().record())
+    assert threading.active_count() <= threads
+    gone = weakref.ref(event)
+    del event, x
+    await eventually(lambda: gc.collect() is not None and gone() is None)
+
+
+async def test_a_wait_for_a_stream_takes_in_no_later_work(other):
+    stream = other.stream()
+    release = other.hold(stream)
+    async with background(srt.wait, stream) as results:
+        await trio.testing.wait_all_tasks_blocked()
+        other.hold(stream)
+        release()
+        await eventually(lambda: results)
+
+
+async def test_closing_an_event_during_its_wait_harms_only_that_wait(other):
+    stream = other.stream()
+    other.hold(stream)
+    event = stream.record()
+
+    async def waiter():
+        with pytest.raises(ValueError, match="closed"):
+            await srt.wait(event)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(waiter)
+        await trio.testing.wait_all_tasks_blocked()
+        event.close()
+    await waiter()
+    assert srt.device().status().healthy
+
+
+@pytest.mark.parametrize("context", ["none", "first"])
+async def test_the_right_device_is_found_from_any_thread(other, context):
+    if len(srt.devices("cuda")) < 2:
+        pytest.skip("needs two GPUs")
+    second = foreign.library(1)
+    stream = second.stream()
+    event = stream.record()
+
+    async def main():
+        if context == "first":
+            other.device.set_current()
+        before = int(ok(other.cu.cuCtxGetCurrent()))
+        await srt.wait(stream)
+        await srt.wait(event)
+        async with srt.Stream.wrap(stream) as wrapped:
+            assert wrapped.device is srt.device("cuda:1")
+            assert await values(srt.full(2, 3)) == [3, 3]
+        assert int(ok(other.cu.cuCtxGetCurrent())) == before
+
+    errors = []
+
+    def thread():
+        try:
+            trio.run(main)
+        except BaseException as error:
+            errors.append(error)
+
+    (worker := threading.Thread(target=thread)).start()
+    await trio.to_thread.run_sync(worker.join)
+    assert not errors
+
+
+async def test_a_wrapped_stream_follows_its_owners_work_and_is_not_destroyed(other):
+    stream = other.stream()
+    async with srt.Stream.wrap(stream) as wrapped:
+        total = srt.sum(srt.full(100_000, 1))
+        await wrapped.drain()
+        assert wrapped.query()
+        release = other.hold(stream)
+        assert not wrapped.query()
+        await keeps_waiting(wrapped.drain)
+        await keeps_waiting(wrapped.record().wait)
+        x = srt.full(COUNT, 1, "int32")
+        await keeps_waiting(x.wait)
+        release()
+        async with wrapped.external():
+            assert wrapped.__cuda_stream__() == stream.__cuda_stream__()
+    assert await total.item() == 100_000
+    stream.record().sync()
+    stream.close()
+    assert await values(srt.add(x, 1)) == [2] * COUNT
+    with pytest.raises(ValueError, match="per-thread"):
+        srt.Stream.wrap(other.core.PER_THREAD_DEFAULT_STREAM)
+
+
+async def test_foreign_work_in_a_block_is_ordered_both_ways(other):
+    async with srt.Stream() as stream:
+        with pytest.raises(ValueError, match=r"stream\.external\(\)"):
+            other.device.create_stream(stream)
+        x = srt.full(COUNT, 1, "int32")
+        stream.call(lambda array: array.fill(5), x)  # leaves a backlog
+        async with stream.external(x):
+            theirs = other.device.create_stream(stream)
+            with pytest.raises(BufferError):
+                x.__dlpack__(stream=1)
+            release = other.hold(theirs)
+            other.launch(theirs, "triple", address(x, int(theirs.handle)))
+        y = srt.add(x, 1, stream=srt.device().default_stream)
+        await keeps_waiting(y.wait)
+        release()
+        assert await values(y) == [16] * COUNT
+
+
+@pytest.mark.parametrize("ordering", ["auto", "strict", "manual"])
+async def test_an_import_follows_its_producer_and_keeps_its_owner(other, ordering):
+    array = other.array()
+    release = other.hold(array.stream)
+    other.launch(array.stream, "fill", array, np.int32(4))
+    async with srt.Stream(ordering=ordering):
+        x = srt.from_dlpack(array)
+        ((stream, ordinal),) = array.asked
+        assert stream > 2
+        assert ordinal == 0
+        await keeps_waiting(x.wait)
+        y, owner = srt.add(x, 1), weakref.ref(array)
+        del array, x
+        await keeps_waiting(y.wait)
+        assert owner() is not None
+        release()
+        assert await values(y) == [5] * COUNT
+    await eventually(lambda: owner() is None)
+
+
+async def test_two_imports_are_ordered_and_a_bare_block_covers_them(other):
+    array = other.array()
+    other.launch(array.stream, "fill", array, np.int32(4))
+    a, b = srt.from_dlpack(array), srt.from_dlpack(array)
+    async with srt.Stream() as writer, srt.Stream() as stream:
+        with hold(writer):
+            srt.add(a, 1, out=a, stream=writer)
+            await keeps_waiting(b.wait)
+        async with stream.external():
+            other.launch(other.device.create_stream(stream), "triple", array)
+        assert await values(b) == [15] * COUNT
+
+
+@pytest.mark.parametrize("argument", [None, -1, 1, 2, "handle", "destroyed"])
+async def test_exported_memory_outlives_the_consumers_work(other, argument):
+    device, result = srt.device(), other.array()
+    defaults = {None: "LEGACY", 1: "LEGACY", 2: "PER_THREAD"}
+    if argument in defaults:
+        stream = getattr(other.core, f"{defaults[argument]}_DEFAULT_STREAM")
+    else:
+        stream = other.stream()
+    number = int(stream.handle) if isinstance(argument, str) else argument
+
+    x = srt.full(COUNT, 7, "int32")
+    with pytest.raises(BufferError, match=r"await tensor\.wait\(\)"):
+        x.__dlpack__(stream=number)
+    await x.wait()
+    release = other.hold(stream)
+    source = address(x, number)
+    other.launch(stream, "move", source, result)
+    if argument == "destroyed":
+        stream.close()
+    del x
+
+    for _ in range(5):
+        await trio.sleep(0.02)  # a chance for the memory to be freed too soon
+        scribbles = [srt.full(COUNT, 0, "int32") for _ in range(4)]
+        await srt.current_stream().drain()
+        assert source not in [x._region.address for x in scribbles]
+    held = allocated(device)
+    release()
+    await eventually(lambda: allocated(device) < held)
+    assert other.read(result) == [7] * COUNT
+
+
+async def test_export_refuses_what_the_standard_forbids(other):
+    x = srt.empty(2)
+    for stream in (0, -2):
+        with pytest.raises(ValueError, match="not allowed"):
+            x.__dlpack__(stream=stream)
+    with pytest.raises(BufferError):
+        x.__dlpack__(copy=True)
+
+
+async def test_a_round_trip_through_cuda_core(other):
+    from cuda.core.utils import StridedMemoryView
+
+    data = np.arange(12, dtype="float32").reshape(3, 4)
+    x = await srt.upload(data)
+    await x.wait()
+    view = StridedMemoryView.from_dlpack(x[:, 1::2], stream_ptr=1)
+    assert (view.shape, view.strides, view.dtype, view.device_id) == ((3, 2), (4, 2), "float32", 0)
+    again = srt.from_dlpack(view)
+    with hold(srt.current_stream()):
+        srt.add(x, 1, out=x)
+        await keeps_waiting(again.wait)
+    assert await values(again) == (data + 1)[:, 1::2].tolist()
