@@ -314,7 +314,7 @@ def graph_launches(raw: Raw) -> None:
 
 @probe
 def slices(raw: Raw) -> None:
-    """An endless loop leaves gaps in which another library can load a module, and can be stopped."""
+    """An endless loop leaves gaps for another library to load a module, and can be stopped."""
     trio.run(counter(1)[0].run)
     loop, count = counter(2**62)
     handle = loop.launch()

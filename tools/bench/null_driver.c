@@ -1,0 +1,83 @@
+// A libcuda.so.1 that does nothing, so that all the time of a launch is its caller's.
+//
+// It has one device, on which all work is complete at once. A call that is not listed below
+// succeeds and leaves its results alone.
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { SUCCESS = 0, NOT_SUPPORTED = 801, DRIVER_VERSION = 13000, CONTEXT = 0x1000 };
+enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, MEMORY_POOLS_SUPPORTED = 115 };
+
+// For the benchmark to check that each contender made the launches that it is timed for.
+uint64_t launches;
+
+static _Thread_local uint64_t current;
+static _Atomic uint64_t next = 1ull << 40;
+
+#define ANSWER(out, value) return *(out) = (value), SUCCESS
+
+static int succeed(void) { return SUCCESS; }
+static int refuse(void) { return NOT_SUPPORTED; }
+static int launch(void) { return ++launches, SUCCESS; }
+static int zero(int *out) { ANSWER(out, 0); }
+static int one(int *out) { ANSWER(out, 1); }
+static int version(int *out) { ANSWER(out, DRIVER_VERSION); }
+static int capacity(uint64_t *out) { ANSWER(out, 1ull << 36); }
+static int context(uint64_t *out) { ANSWER(out, CONTEXT); }
+static int stream_context(uint64_t stream, uint64_t *out) { ANSWER(out, CONTEXT); }
+static int get_current(uint64_t *out) { ANSWER(out, current); }
+static int set_current(uint64_t handle) { ANSWER(&current, handle); }
+static int allocate(uint64_t *out, size_t size) { ANSWER(out, atomic_fetch_add(&next, size)); }
+static int create(uint64_t *out) { return allocate(out, 256); }
+static int allocate_host(void **out, size_t size) { ANSWER(out, calloc(size, 1)); }
+static int name(char *out, int size) { return snprintf(out, size, "Null GPU"), SUCCESS; }
+
+static int attribute(int *out, int which) {
+    ANSWER(out, which == MULTIPROCESSOR_COUNT ? 132
+                : which == CAPABILITY_MAJOR   ? 9
+                                              : which == MEMORY_POOLS_SUPPORTED);
+}
+
+int cuGetProcAddress_v2(const char *symbol, void **out, int wanted, uint64_t flags, int *status) {
+    static const struct {
+        const char *symbol;
+        void *function;
+    } calls[] = {
+        {"cuCtxGetCurrent", get_current},
+        {"cuCtxGetDevice", zero},
+        {"cuCtxSetCurrent", set_current},
+        {"cuDeviceGet", zero},
+        {"cuDeviceGetAttribute", attribute},
+        {"cuDeviceGetCount", one},
+        {"cuDeviceGetName", name},
+        {"cuDevicePrimaryCtxRetain", context},
+        {"cuDeviceTotalMem", capacity},
+        {"cuDriverGetVersion", version},
+        {"cuEventCreate", create},
+        {"cuGetExportTable", refuse},
+        {"cuGetProcAddress", cuGetProcAddress_v2},
+        {"cuLaunchKernel", launch},
+        {"cuLaunchKernelEx", launch},
+        {"cuLibraryGetKernel", create},
+        {"cuLibraryLoadData", create},
+        {"cuMemAllocFromPoolAsync", allocate},
+        {"cuMemHostAlloc", allocate_host},
+        {"cuMemPoolCreate", create},
+        {"cuModuleGetFunction", create},
+        {"cuModuleLoadData", create},
+        {"cuStreamCreate", create},
+        {"cuStreamCreateWithPriority", create},
+        {"cuStreamGetCtx", stream_context},
+    };
+    *out = succeed;
+    for (size_t at = 0; at < sizeof calls / sizeof *calls; at++)
+        if (!strcmp(symbol, calls[at].symbol)) *out = calls[at].function;
+    if (wanted > DRIVER_VERSION) *out = NULL;
+    if (status) *status = !*out;
+    return SUCCESS;
+}
+
+int cuDriverGetVersion(int *out) { return version(out); }
