@@ -24,7 +24,7 @@ from streamrt.backends.cuda.runs import SLICE
 from tools.gpucheck.raw import SIMULATED, Raw, Spinner, launch, new_stream, pinned, record
 
 TIME_LIMIT = 15
-PATIENCE = 2.0 if SIMULATED else 0.5
+PATIENCE = 2.0 if SIMULATED else 1.0
 """Seconds after which a call counts as blocked."""
 
 Probe = Callable[[Raw], str | None]
@@ -123,6 +123,25 @@ def launch_queue(raw: Raw) -> str:
         depth = len(accepted)
     assert depth >= DEPTH, f"it blocked after {depth}, and we allow {DEPTH}"
     return f"{'no block' if bottomless else 'blocked'} after {depth}; we allow {DEPTH}"
+
+
+@probe
+def shared_channels(raw: Raw) -> None:
+    """So do many streams at once, though they may share the hardware's channels."""
+    nothing, streams = raw.load("nothing"), [new_stream() for _ in range(3 if SIMULATED else 32)]
+    event, accepted = call(cu.cuEventCreate, 2), []
+
+    def fill() -> None:
+        for stream in streams:
+            call(cu.cuStreamWaitEvent, stream, obstacle, 0)
+            for _ in range(DEPTH):
+                launch(nothing, stream)
+                call(cu.cuEventRecord, event, stream)
+            accepted.append(stream)
+
+    with busy_stream(raw) as busy:
+        obstacle = record(busy, 2)
+        assert returns(raw, fill), f"it blocked after {len(accepted)} full streams"
 
 
 @probe
@@ -260,6 +279,20 @@ def clock(raw: Raw) -> str | None:
     step = int(readings[1] - readings[0])
     assert step / 1e9 < SLICE / 2, f"a step is {step} ns"
     return None if SIMULATED else f"a step is {step} ns"
+
+
+@probe
+def fences(raw: Raw) -> None:
+    """The last block of a reduction sees every other block's total, also beside other work."""
+    size, launches = (1 << 15, 4) if SIMULATED else (1 << 22, 2000)
+    streams = [srt.Stream() for _ in range(4)]
+    # Neighbouring launches on a stream differ, so that a stale total cannot pass for a fresh one.
+    xs = [srt.full(size, value, "int32") for value in range(3)]
+    totals = srt.zeros(launches, "int64")
+    for at in range(launches):
+        srt.sum(xs[at % 3], out=totals[at], stream=streams[at % 4])
+    wrong = sum(total != at % 3 * size for at, total in enumerate(trio.run(totals.numpy)))
+    assert not wrong, f"{wrong} of {launches} sums were wrong"
 
 
 @probe

@@ -16,7 +16,10 @@ WHEELS = ROOT / "build/gpu-wheels"
 SITE = ROOT / "build/gpu-check/site"
 
 # Their own dependencies come too. nanobind is often there, but too old.
-CARRIED = ["nanobind>=3.1,<4", "orjson", "pytest-trio", "sniffio", "structlog", "trio"]
+CARRIED = [
+    *("orjson", "sniffio", "structlog", "trio"),
+    *("hypercorn", "nanobind>=3.1,<4", "pytest-trio", "starlette"),  # to build and to test
+]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
 
 
