@@ -27,7 +27,8 @@ def pytest(marks: str, *arguments: str, most_workers: int = MOST_WORKERS) -> lis
     workers = min(len(os.sched_getaffinity(0)) // 2, most_workers)
     parallel = ["-n", str(workers)] if workers > 1 and find_spec("xdist") else []
     options = ["-q", "-rfEs", "--tb=short", "--color=no", "--continue-on-collection-errors"]
-    return python("pytest", "-m", marks, "--timeout=60", *options, *parallel, *arguments)
+    options += [] if SIMULATED else ["--timeout=60"]  # One hang must leave time for other tests.
+    return python("pytest", "-m", marks, *options, *parallel, *arguments)
 
 
 def sanitizer_steps(path: str) -> list[Step]:
