@@ -16,7 +16,6 @@ from streamrt.caffe2._codecs import Codec, ContentCodec, QTensorCodec, TensorCod
 from streamrt.caffe2._envelope import unseal
 from streamrt.caffe2._limits import (
     MAX_BLOB_BYTES,
-    MAX_NAME,
     PathLike,
     blaming,
     checked_text,
@@ -47,8 +46,6 @@ async def serialize(name: str, blob: object) -> bytes:
     """Wait for the commands that write a Tensor or QTensor, and return it as a BlobProto."""
     if not isinstance(name, str):
         raise TypeError(f"serialize: the name must be a string, not {type(name).__name__}")
-    if len(name) > MAX_NAME:
-        raise ValueError(f"serialize: a name has at most {MAX_NAME:,} characters")
     for cls in type(blob).__mro__:
         for blob_type, (known, codec) in _registry.items():
             if cls is known:

@@ -182,7 +182,7 @@ class _Reduce:
         """Return Caffe2's answer over no elements."""
         if self._op in {"sum", "mean"}:
             return 0
-        info = ml_dtypes.finfo(dtype) if dtype in FLOATS else np.iinfo(dtype)
+        info: Any = (ml_dtypes.finfo if dtype in FLOATS else np.iinfo)(dtype)
         return info.max if self._op == "min" else info.min
 
 
