@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
@@ -182,8 +182,8 @@ class _Reduce:
         """Return Caffe2's answer over no elements."""
         if self._op in {"sum", "mean"}:
             return 0
-        info: Any = (ml_dtypes.finfo if dtype in FLOATS else np.iinfo)(dtype)
-        return info.max if self._op == "min" else info.min
+        info = (ml_dtypes.finfo if dtype in FLOATS else np.iinfo)(dtype)
+        return cast("Scalar", info.max if self._op == "min" else info.min)
 
 
 def _reduce(x: Tensor, axes: Shape, keepdims: bool, op: str, out: Tensor) -> Tensor:
