@@ -82,6 +82,7 @@ def test_the_most_inputs(rig):
     assert_same(out, np.min(inputs, axis=0))
 
 
+@pytest.mark.large
 def test_strides_pass_32_bits(rig):
     stride = 2**32 + 16
     if rig.processor.capacity < 1.5 * stride:

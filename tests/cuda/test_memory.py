@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from streamrt._model.errors import OutOfMemoryError
+from streamrt.backends.cuda.reserve import Reserve, aligned
 from tests.cuda.rig import simulate, simulator, submit, wait
 
 pytestmark = pytest.mark.gpu
@@ -25,20 +26,51 @@ def test_what_cannot_fit_is_refused_and_harms_nothing(rig):
 
 
 def test_freed_memory_serves_a_larger_request(rig):
-    most = rig.processor.capacity // 10 * 6
-    simulator()  # A real GPU may be shared.
-    rig.processor.free(rig.processor.allocate(most), most)
-    rig.allocate(most + 2**28)
-
-
-def test_a_reserve_stays_with_the_pool(rig):
     gpusim = simulator()
-    rig.processor.reserve(2**26)
-    free = gpusim.set_free_memory(0)
+    free = gpusim.set_free_memory(200 << 20)
     try:
-        rig.allocate(2**26)
+        rig.processor.free(rig.processor.allocate(120 << 20), 120 << 20)
+        rig.allocate(150 << 20)
     finally:
-        gpusim.set_free_memory(free)
+        gpusim.set_free_memory(free - (200 << 20))
+
+
+def test_a_reserve_is_handed_out_without_the_driver_and_yields_when_unused(rig):
+    gpusim = simulator()
+    rig.allocate(1)
+    rig.processor.reserve(2**26)
+    before = gpusim.call_counts()
+    for sizes in ([2**25, 2**24, 2**24], [2**26], [1, 300, 2**20]):
+        addresses = [rig.processor.allocate(nbytes) for nbytes in sizes]
+        for address, nbytes in zip(addresses, sizes, strict=True):
+            rig.processor.free(address, nbytes)
+    rig.processor.reserve(2**26)
+    assert gpusim.call_counts() == before
+
+    with pytest.raises(OutOfMemoryError):
+        rig.allocate(rig.processor.capacity)
+    assert 2**26 not in [block.size for block in gpusim.live_allocations()]
+
+
+def test_the_reserve_never_overlaps_and_joins_its_gaps():
+    rng, reserve, taken, size = np.random.default_rng(0), Reserve(), {}, 256 * 100
+    for block in (1, 2):  # They touch, but are separate allocations to the driver.
+        reserve.add(block * size, size)
+    for _ in range(3000):
+        nbytes = aligned(rng.integers(8000).item())
+        if start := reserve.take(nbytes):
+            assert start // size == (start + nbytes - 1) // size in {1, 2}
+            assert all(start + nbytes <= at or at + n <= start for at, n in taken.items())
+            taken[start] = nbytes
+        if taken and rng.random() < 0.6:
+            start = rng.choice(list(taken)).item()
+            assert reserve.give_back(start)
+            del taken[start]
+    assert all(map(reserve.give_back, taken))
+    assert not reserve.give_back(size)
+    assert reserve.take(size + 256) is None
+    assert reserve.take(256) == size
+    assert reserve.withdraw_unused() == [2 * size]
 
 
 def test_pinned_memory_serves_every_device(rig, second):

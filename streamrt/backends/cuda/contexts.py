@@ -66,6 +66,11 @@ class Contexts:
                 log.warning("the handler for a lost device raised", exc_info=error)
         self.lost = True
 
+    @property
+    def finished(self) -> bool:
+        """Whether the driver is out of use for good, so that nothing needs releasing."""
+        return self._exiting or self.fault is not None
+
     def refusal(self) -> StreamrtError:
         """Return a new exception for the fault, so that threads share no traceback."""
         return (StreamrtError if self.forked else DeviceLostError)(str(self.fault))

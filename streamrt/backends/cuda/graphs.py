@@ -117,7 +117,7 @@ class Executable:
 
     def destroy(self) -> None:
         """Release everything. Blocks."""
-        if not self._context.family.fault:
+        if not self._context.family.finished:
             with self._context.current(), self._context.exclusive():
                 self._resources.close()
 

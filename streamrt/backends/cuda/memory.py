@@ -5,6 +5,7 @@ import threading
 from streamrt._model.errors import OutOfMemoryError
 from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import Handle, call, cu
+from streamrt.backends.cuda.reserve import Reserve, aligned
 
 _SLAB = 1 << 16
 
@@ -32,6 +33,7 @@ class Pool:
         self._context = context
         self._ordinal = ordinal
         self._capacity = capacity
+        self._reserve = Reserve()
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         _locate(properties.location, ordinal)
@@ -50,6 +52,11 @@ class Pool:
 
     def allocate(self, nbytes: int) -> int:
         """Return memory that any stream may use at once."""
+        if self._context.family.fault:
+            raise self._context.family.refusal()
+        return self._reserve.take(aligned(nbytes)) or self._allocate(nbytes)
+
+    def _allocate(self, nbytes: int) -> int:
         if nbytes > self._capacity:
             raise self._refusal(nbytes)
         request = (cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self.handle, self._stream)
@@ -57,6 +64,7 @@ class Pool:
             try:
                 address = call(*request)
             except OutOfMemoryError:
+                self._release_reserve()
                 self._trim()
                 try:
                     address = call(*request)
@@ -78,16 +86,26 @@ class Pool:
         )
 
     def free(self, address: int) -> None:
-        """Take back memory that no work uses. After a fault there is nothing to take back."""
-        if not self._context.family.fault:
-            with self._context.current():
-                call(cu.cuMemFreeAsync, address, self._stream)
+        """Take back memory that no work uses."""
+        if not self._context.family.finished and not self._reserve.give_back(address):
+            self._free(address)
+
+    def _free(self, address: int) -> None:
+        with self._context.current():
+            call(cu.cuMemFreeAsync, address, self._stream)
 
     def reserve(self, nbytes: int) -> None:
-        """Grow the pool until it has this much to spare."""
-        if nbytes:
+        """Set this much aside, unless it already is. Blocks."""
+        if nbytes > self._capacity:
+            raise self._refusal(nbytes)
+        if nbytes and not self._reserve.has_room(nbytes := aligned(nbytes)):
+            self._release_reserve()
             with self._context.family.busy(), self._context.exclusive():
-                self.free(self.allocate(nbytes))
+                self._reserve.add(self._allocate(nbytes), nbytes)
+
+    def _release_reserve(self) -> None:
+        for address in self._reserve.withdraw_unused():
+            self._free(address)
 
     def share_with(self, ordinal: int) -> None:
         """Let another device reach all of the pool, which peer access between contexts does not."""
@@ -118,7 +136,7 @@ class Pinned:
 
     def free(self, address: int) -> None:
         """Unpin memory from `allocate`. Blocks, perhaps until running kernels end."""
-        if not self._context.family.fault:
+        if not self._context.family.finished:
             with self._context.current(), self._context.family.exclusive():
                 call(cu.cuMemFreeHost, address)
 

@@ -5,6 +5,7 @@ import struct
 import threading
 from array import array
 from collections.abc import Sequence
+from functools import partial
 
 from streamrt.backends.cuda import compiler
 from streamrt.backends.cuda.compiler import Source
@@ -31,12 +32,12 @@ class Arguments:
 class Kernel:
     """A loaded function with its plan. Its `arguments` belong to whoever is inside `attempt`."""
 
-    __slots__ = ("arguments", "function", "head", "plan")
+    __slots__ = ("arguments", "function", "launch", "plan")
 
     def __init__(self, function: Handle, plan: Plan) -> None:
         self.function = function
         self.plan = plan
-        self.head = (function, *plan.grid, *plan.block, plan.shared)
+        self.launch = partial(cu.cuLaunchKernel, function, *plan.grid, *plan.block, plan.shared)
         self.arguments = Arguments(plan)
 
     def describe_node(self, words: Sequence[int], scratch: int) -> tuple[Handle, Arguments]:

@@ -24,6 +24,7 @@ _SHARE = 1 / 4
 _SHORTEST = 2**-14
 _LONGEST = 2**-8
 _LONGEST_PER_QUEUE = 2**-11
+_LONG_WAIT = 0.5  # Past this, nobody misses a few more milliseconds, so the upper bound doubles.
 
 
 class Watched(Protocol):
@@ -144,8 +145,10 @@ class Poller:
         now = time.monotonic()
         if now < watch.since:
             return min(watch.since, now + _LONGEST)
-        longest = max(_LONGEST, _LONGEST_PER_QUEUE * len(self._watches))
-        pause = min(max((now - watch.since) * _SHARE, _SHORTEST), longest)
+        waited = now - watch.since
+        longest = _LONGEST if waited < _LONG_WAIT else 2 * _LONGEST
+        longest = max(longest, _LONGEST_PER_QUEUE * len(self._watches))
+        pause = min(max(waited * _SHARE, _SHORTEST), longest)
         # On a grid of powers of two, the looks at many queues share one waking.
         step = 2.0 ** math.floor(math.log2(pause))
         return (now // step + 1) * step

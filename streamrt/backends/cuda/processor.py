@@ -47,7 +47,7 @@ class CudaProcessor:
         self.pool.free(address)
 
     def reserve(self, nbytes: int) -> None:
-        """Grow the pool ahead of time."""
+        """Set memory aside, which `allocate` then hands out without calling the driver."""
         self.pool.reserve(nbytes)
 
     def allocate_host(self, nbytes: int) -> int:

@@ -25,8 +25,6 @@ DEPTH = 256
 _MARK_EVERY = 64
 _LENGTHY_COPY = 256 << 10
 
-_launch_kernel = cu.cuLaunchKernel
-
 
 class _Mark(NamedTuple):
     """An event that completes with a ticket."""
@@ -94,9 +92,9 @@ class CudaQueue:
             arguments.slots[plan.words] = self._scratch
         arguments.fill(arguments.slots, 0, *words)
         self._submitted += 1
-        (status,) = _launch_kernel(*kernel.head, self._stream, arguments.address, 0)
+        (status,) = kernel.launch(self._stream, arguments.address, 0)
         if status:
-            raise driver.error_for(_launch_kernel, status)
+            raise driver.error_for(cu.cuLaunchKernel, status)
         return self._submitted
 
     def _grow_scratch(self, nbytes: int) -> None:
@@ -145,8 +143,9 @@ class CudaQueue:
         if not self._make_room(False):
             return 0
         event = self._processor.events.record(self._stream, timed=True)
-        timestamp.ticket = self._submitted = self._marked = self._submitted + 1
+        timestamp.ticket = self._submitted = self._submitted + 1
         self._marks.append(_Mark(timestamp.ticket, event, timestamp))
+        self._marked = timestamp.ticket
         return timestamp.ticket
 
     def block(self, other: Any, ticket: int, /) -> int:
@@ -180,7 +179,7 @@ class CudaQueue:
 
     def launch_graph(self, graph: Handle) -> int:
         """Submit an executable graph, from inside `Context.attempt`."""
-        return self._submit(True, cu.cuGraphLaunch, (graph,)) and self._mark()
+        return self._submit(True, cu.cuGraphLaunch, (graph,))
 
     # Completion
 
@@ -194,14 +193,17 @@ class CudaQueue:
             self._mark()
         marks = self._marks
         while marks and self._completed < ticket:
-            (status,) = cu.cuEventQuery(marks[0].event)
+            mark = marks[0]
+            (status,) = cu.cuEventQuery(mark.event)
             if status == driver.NOT_READY:
                 break
             if status:
                 raise driver.error_for(cu.cuEventQuery, status)
-            mark = marks.popleft()
-            self._processor.events.retire(mark.event, mark.timestamp)
-            self._completed = mark.ticket
+            try:
+                marks.popleft()
+                self._processor.events.retire(mark.event, mark.timestamp)
+            finally:
+                self._completed = mark.ticket  # Even after Ctrl-C: nothing else would tell of it.
         return self._completed
 
     def _catch_up_politely(self, ticket: int) -> int:

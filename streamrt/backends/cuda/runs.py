@@ -48,7 +48,8 @@ class Run:
         """Set the stop flag with a plain store."""
         self._stopped = True
         # The word names the run, so a store that lands after the executable moved on stops nobody.
-        if executable := self._executable:
+        executable = self._executable
+        if executable and not self._processor.context.family.forked:  # A child lacks the mapping.
             executable.stop_word.value = self._serial
 
     def start(self) -> None:
