@@ -17,8 +17,10 @@ except ModuleNotFoundError as error:
         "streamrt.torch needs PyTorch; run: pip install 'streamrt[torch]'", name="torch"
     ) from error
 from torch.utils import _pytree as pytree
+from torch.utils.dlpack import from_dlpack
 
 from streamrt._interop import borrowed, imports
+from streamrt._interop.backend import handle_of, processor_of
 from streamrt._interop.exports import UNKNOWN_STREAM, Export
 from streamrt._interop.external import Foreign
 from streamrt._model.site import Site, caller
@@ -33,7 +35,6 @@ from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock, offload
 from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor
-from streamrt.backends.protocol import SharedQueue, Sharing
 
 __all__ = ["call"]
 
@@ -170,11 +171,10 @@ class _TorchCall(Foreign):
     def _thread_state(self, job: Job) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            processor, queue = self._device._processor, job.line.queue
-            if isinstance(processor, Sharing) and isinstance(queue, SharedQueue):
-                index, handle = self._device.index, queue.handle()
+            if handle := handle_of(job.line):
+                index = self._device.index
                 # The context comes first, or PyTorch would "restore" GPU 0, and so open it.
-                stack.enter_context(processor.current())
+                stack.enter_context(processor_of(self._device).current())
                 stack.enter_context(torch.cuda.device(index))
                 stream = (
                     torch.cuda.default_stream(index)
@@ -210,7 +210,7 @@ def _to_torch(tensor: Tensor, exports: "weakref.WeakSet[Export]") -> torch.Tenso
     with lock:
         export = Export(tensor._region, None)  # The command itself covers what the call enqueues.
     exports.add(export)
-    return torch.from_dlpack(export.capsule(versioned=False, read_only=False))
+    return from_dlpack(export.capsule(versioned=False, read_only=False))
 
 
 class _Running:

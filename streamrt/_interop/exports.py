@@ -4,6 +4,7 @@ import operator
 from functools import partial
 
 from streamrt._interop import capsules, external, shared
+from streamrt._interop.backend import processor_of
 from streamrt._interop.external import refuse_tensor_wait
 from streamrt._model.extent import Extent
 from streamrt._model.layout import contiguous
@@ -12,7 +13,6 @@ from streamrt._runtime.failure import spoiler
 from streamrt._runtime.regions import Lease, Region, lend
 from streamrt._runtime.signals import lock
 from streamrt._runtime.tensor import Tensor
-from streamrt.backends.protocol import Sharing
 
 __all__ = ["Export", "device_label", "export", "refuse_tensor_wait"]
 
@@ -41,8 +41,8 @@ class Export:
 
 def _release_after(stream: int, leases: list[Lease]) -> None:
     device = leases[0].allocation.device
-    if isinstance(device._processor, Sharing) and not device._lost:
-        device._processor.after_consumer(stream, leases.clear)
+    if not device._lost:
+        processor_of(device).after_consumer(stream, leases.clear)
 
 
 def device_label(region: Region) -> tuple[int, int]:
@@ -77,6 +77,11 @@ def export(
         raise BufferError(
             "the tensor is read-only, which this consumer's version of DLPack cannot express; "
             "export streamrt.copy(tensor)"
+        )
+    if min(layout.strides, default=0) < 0 and layout.size and not copy:
+        raise BufferError(
+            "the view has a negative stride, on which PyTorch aborts the process; "
+            "export streamrt.copy(tensor), or reverse the array after exporting it"
         )
     with lock:
         region.device._check()

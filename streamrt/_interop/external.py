@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from functools import partial
 
 from streamrt._interop import handles, shared
+from streamrt._interop.backend import fence, handle_of, processor_of
 from streamrt._model.site import Site, describe
 from streamrt._ops import checks
 from streamrt._runtime import ambient, loops, ordering, waiting
@@ -18,15 +19,6 @@ from streamrt._runtime.signals import Signal, lock
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor
-from streamrt.backends.protocol import SharedQueue, Sharing
-
-
-async def fence(line: Line) -> None:
-    """From a backlog job, make the line's ticket cover all that anyone has put on its queue."""
-    if isinstance(line.queue, SharedQueue):
-        await line.submit(line.queue.fence)
-    else:
-        await line.drain()
 
 
 class Foreign(Command):
@@ -178,28 +170,22 @@ def refuse_tensor_wait(region: Region) -> None:
 def covers(region: Region, consumer: int | None) -> bool:
     """Whether an open block of this task has put a region's writers before a consumer's stream."""
     for stamp, block in _open_blocks():
-        queue = stamp.line.queue
-        if consumer == (queue.handle() if isinstance(queue, SharedQueue) else None) and any(
-            _is_part(region, listed) for listed in block.reads
-        ):
+        listed = (each for each in block.reads if each.device is region.device)
+        if consumer == handle_of(stamp.line) and any(each.covers(region) for each in listed):
             return spoiler(region) is None
     return False
 
 
-def _is_part(region: Region, listed: Region) -> bool:
-    return region.device is listed.device and listed.covers(region)
-
-
 def handle(line: Line) -> int:
     """Do the work of `Stream.__cuda_stream__`."""
-    if not isinstance(line.queue, SharedQueue):
+    if (found := handle_of(line)) is None:
         raise TypeError(f"stream {line.name!r} is on {line.device}, so it has no CUDA handle")
     if not holding(line):
         raise ValueError(
             f"work put on stream {line.name!r} by its handle could overtake commands that are "
             "still waiting to be submitted; take the handle inside `async with stream.external():`"
         )
-    return line.queue.handle()
+    return found
 
 
 def wrap(foreign: object, name: str, mode: Ordering) -> Line:
@@ -210,7 +196,6 @@ def wrap(foreign: object, name: str, mode: Ordering) -> Line:
             f"wrap takes a PyTorch, CuPy or cuda.core stream on a GPU, not {type(foreign).__name__}"
         )
     device = found.device._open()
-    assert isinstance(device._processor, Sharing)
-    queue = device._processor.wrap_queue(found.handle, foreign)
+    queue = processor_of(device).wrap_queue(found.handle, foreign)
     with lock:
         return Line(device, queue, name, mode)

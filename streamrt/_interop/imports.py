@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from streamrt._interop import borrowed, capsules, external, shared
+from streamrt._interop.backend import fence, handle_of, processor_of
 from streamrt._model import dtypes
 from streamrt._model.site import Site, caller
 from streamrt._runtime import ambient
@@ -19,7 +20,6 @@ from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor
-from streamrt.backends.protocol import SharedQueue, Sharing
 
 
 class Arrival(Command):
@@ -32,7 +32,7 @@ class Arrival(Command):
 
     async def perform(self, job: Job) -> None:
         """Give a ticket to whatever the producer made the queue wait for."""
-        await external.fence(job.line)
+        await fence(job.line)
 
     async def attempt(self, job: Job) -> Failure | None:
         """Leave spoiled memory spoiled: importing it again does not mend it."""
@@ -95,13 +95,11 @@ def _capsule(array: Any, stream: int | None) -> object:
 def _take_in_order(array: Any, device: Device, site: Site) -> Tensor:
     # The producer gets a stream with nothing else on it, so its wait holds up no other work and
     # cannot overtake a backlog.
-    processor, line = device._processor, side_line(device)
-    assert isinstance(processor, Sharing)
-    assert isinstance(line.queue, SharedQueue)
+    line = side_line(device)
     regions = []
     try:
-        with processor.current():  # PyTorch exports only from its current device.
-            tensor = take(array, device, line.queue.handle())
+        with processor_of(device).current():  # PyTorch exports only from its current device.
+            tensor = take(array, device, handle_of(line))
         regions.append(tensor._region)
     finally:
         stamp = arrive(line, site, regions)

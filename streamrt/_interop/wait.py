@@ -3,6 +3,7 @@
 from typing import Any
 
 from streamrt._interop import handles
+from streamrt._interop.backend import processor_of
 from streamrt._runtime import ambient, loops, waiting
 from streamrt._runtime.device import Device
 from streamrt._runtime.event import Event
@@ -50,8 +51,7 @@ async def _opened(device: Device) -> Sharing:
     if not device._opened:
         await device.prepare()
     device._check()
-    assert isinstance(device._processor, Sharing)
-    return device._processor
+    return processor_of(device)
 
 
 async def _watch(device: Device, watch: Watch) -> bool:

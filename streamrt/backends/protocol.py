@@ -9,7 +9,7 @@ call back into the back end, so the back end holds none of its own locks while i
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, TypeAlias
 
 from streamrt._model.errors import StreamrtError
 from streamrt._model.program import Outcome, Program
@@ -174,7 +174,7 @@ class Backend(Protocol):
         """Stop programs and threads in bounded time, as the interpreter exits."""
 
 
-# The rest is optional: it is for a back end whose streams other libraries can use too.
+# The rest is optional: it is asked only of the "cuda" back end, whose streams others can use.
 
 
 class Watch(Protocol):
@@ -190,7 +190,6 @@ class Watch(Protocol):
         """Return True if the work finished and False to ask for a new watch, or raise."""
 
 
-@runtime_checkable
 class SharedQueue(Protocol):
     """A queue that others can add work to."""
 
@@ -208,7 +207,6 @@ class WrappedQueue(Queue, Protocol):
         """Ask whether all work so far is done, whoever added it."""
 
 
-@runtime_checkable
 class Sharing(Protocol):
     """A processor whose queues are shared ones. Streams are named by the driver's handles."""
 

@@ -63,6 +63,11 @@ async def test_views_share_memory_both_ways(key):
 
     y = await srt.upload(data)
     await y.wait()
+    if key == np.s_[::-1, 1::2]:
+        with pytest.raises(BufferError, match="negative stride"):
+            np.from_dlpack(y[key])
+        assert_same(np.from_dlpack(y[key], copy=True), data[key])
+        key = np.s_[:, 1::2]
     np.from_dlpack(y[key])[...] -= 100
     assert_same(await y.numpy(), np.arange(12).reshape(3, 4))
 

@@ -1,8 +1,10 @@
 """cuda.core's streams and events, and DLPack on a GPU."""
 
+import contextlib
 import gc
 import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -261,3 +263,39 @@ async def test_a_round_trip_through_cuda_core(other):
         srt.add(x, 1, out=x)
         await keeps_waiting(again.wait)
     assert await values(again) == (data + 1)[:, 1::2].tolist()
+
+
+async def test_the_torch_bridge_with_cuda_core_standing_in_for_torch_cuda(other, monkeypatch):
+    """Our half of the bridge on a GPU. test_on_hardware.py has the whole."""
+    torch = pytest.importorskip("torch")
+    current, gates = [], []
+
+    @contextlib.contextmanager
+    def on(stream):
+        current.append(stream)
+        yield
+        current.pop()
+
+    def view(capsule):
+        return SimpleNamespace(address=capsules.read(capsule).address, capsule=capsule, _version=0)
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "ExternalStream", lambda h, _: other.core.Stream.from_handle(h))
+    monkeypatch.setattr(torch.cuda, "stream", on)
+    monkeypatch.setattr(srt.torch, "from_dlpack", view)
+
+    def work(x):
+        gates.append(other.hold(current[0]))
+        other.launch(current[0], "triple", x.address)
+        return torch.ones(1)
+
+    async with srt.Stream():
+        x = srt.full(COUNT, 2, "int32")
+        result = await srt.torch.call(work, x)
+        y = srt.add(x, 1, stream=srt.device().default_stream)
+        await keeps_waiting(y.wait)
+        await keeps_waiting(result.wait)
+        gates[0]()
+        assert (await values(y), await values(result)) == ([7] * COUNT, [1])

@@ -101,7 +101,7 @@ async def test_two_hundred_requests_of_which_a_third_give_up(cpu, loop):
         counts.append(threads(process))
     assert len(outcomes) == 400
     # Helper threads start on demand, up to fixed limits that have nothing to do with the load.
-    assert max(counts) <= counts[0] + 8
+    assert max(counts) <= counts[0] + 6
 
 
 @pytest.mark.parametrize("loop", ["trio", "asyncio"])

@@ -1,6 +1,7 @@
 """Users' own kernels: compiled with a check of their signature, and loaded."""
 
 import functools
+import importlib
 import math
 import re
 import threading
@@ -114,9 +115,7 @@ def _assertion(position: int, parameter: Parameter) -> str:
 @functools.cache
 def _include_options() -> tuple[str, ...]:
     """Return the option that finds cuda_fp16.h and its like, which the `gpu` extra installs."""
-    from cuda.pathfinder import find_nvidia_header_directory
-
-    directory = find_nvidia_header_directory("cudart")
+    directory = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
     return (f"--include-path={directory}",) if directory else ()
 
 
