@@ -173,8 +173,10 @@ class Kernel:
         if function:
             submit.send(target, _StandIn(self, device, function, values, site))
             return
-        key = (self._text, name, self._parameters, *geometry)
-        plan = device._plans.get(key) or Plan(name, device, Source(*key)).remember(key)
+        key = (self, *geometry)
+        if not (plan := device._plans.get(key)):
+            spec = Source(self._text, name, self._parameters, *geometry)
+            plan = Plan(name, device, spec).remember(key)
         words = [x._region.address if isinstance(x, Tensor) else x for x in values]
         access = [(self._parameters[at].access, x._region) for at, x in tensors.items()]
         reads = [region for kind, region in access if kind != "out"]
@@ -188,7 +190,7 @@ class Kernel:
             if not isinstance(arg, Scalar):
                 raise TypeError(f"{where} must be a {entry} scalar, not {type(arg).__name__}")
             try:
-                return dtypes.scalar_bits(arg, entry)
+                return checks.scalar_word(self._name, position, arg, entry)
             except (TypeError, ValueError):
                 raise ValueError(f"{where} is {arg!r}, which {entry} cannot hold") from None
         x = checks.tensor(self._name, f"argument {position}", arg)
