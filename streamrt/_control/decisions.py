@@ -150,6 +150,8 @@ class LoopCommand(Decision):
             raise self._cut_short(job)
         if outermost:
             job.result = rounds
+            if job.watch:
+                job.watch.looped(0, outermost, stopped)
 
     async def _rounds(self, job: Job) -> tuple[int, bool]:
         rounds = 0
@@ -164,6 +166,8 @@ class LoopCommand(Decision):
                 raise self._limit_error(self.max_rounds)
             await self._run_net(job, body)
             rounds += 1
+            if job.watch:
+                job.watch.looped(1, job.command is self)
             await job.release_temporaries()
             await breathe()
         return rounds, True

@@ -31,6 +31,7 @@ class Lowered:
         self._commands: dict[Net, Sequence[Command]] = {}
         self._program: Program | None = None
         self._writes: list[list[Region]] = []
+        self._loop_bodies: set[int] = set()
         self._survey(root, Atlas())
         self.inputs = list(dict.fromkeys(self.inputs))
 
@@ -72,6 +73,8 @@ class Lowered:
     async def _build(self, decision: "Decision", writes: list[list[Region]]) -> Loop | Branch:
         number = len(writes)
         writes += [[], []]
+        if decision.stops_whole:
+            self._loop_bodies.add(number + 1)
         blocks = []
         for place, net in enumerate(decision.nets, number):
             nodes: list[Invoke | Loop | Branch] = []
@@ -112,4 +115,10 @@ class Lowered:
         for regions, entries in zip(self._writes, outcome.entries, strict=True):
             if entries:
                 cleanse(regions)
+                if job.watch:
+                    job.watch.wrote(regions)
+        if job.watch:
+            for body in self._loop_bodies:
+                outermost = body == self.ROOT_BODY and job.command is root
+                job.watch.looped(outcome.entries[body], outermost)
         return outcome

@@ -37,6 +37,8 @@ class Command:
             spoil(self.writes, failure)
         else:
             cleanse(self.writes)
+            if job.watch:
+                job.watch.wrote(self.writes)
         return failure
 
     async def guarded(self, job: "Job") -> Failure | None:

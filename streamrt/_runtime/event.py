@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Self, final
 
 from streamrt._model.site import Site, caller
-from streamrt._runtime import waiting
+from streamrt._runtime import tap, waiting
 from streamrt._runtime.ambient import line_of, refuse_in_capture
 from streamrt._runtime.command import Command
 from streamrt._runtime.job import Job
@@ -75,6 +75,12 @@ class Event:
             raise ValueError(f"this event {self._unusable}")
         return self._stamp
 
+    def _awaited_point(self) -> Stamp | None:
+        stamp = self._point()
+        if stamp is None and (observer := tap.observer):
+            observer.woken(observer.waiting(None))
+        return stamp
+
     def record(self, stream: "Stream | None" = None) -> Self:
         """Move the event to the end of what a stream holds now, and return the event."""
         before, line = self._point(), line_of(stream)
@@ -99,14 +105,14 @@ class Event:
 
     async def wait(self) -> None:
         """Wait for the event, and raise its stream's first earlier failure that nobody received."""
-        stamp = self._point()
+        stamp = self._awaited_point()
         await waiting.finished([stamp] if stamp else [])
         if stamp:
             waiting.conclude(stamp.line, stamp.position)
 
     def synchronize(self) -> None:
         """Like `wait`, but block the thread. For code with no event loop."""
-        if stamp := self._point():
+        if stamp := self._awaited_point():
             waiting.block_until_finished(stamp)
             waiting.conclude(stamp.line, stamp.position)
 

@@ -21,10 +21,14 @@ from streamrt._support.threads import Workers
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
+    from streamrt._runtime.tap import Watch
 
 
 class Job:
     """One run of a command on a line."""
+
+    watch: "Watch | None" = None
+    """Set while a recording is on."""
 
     def __init__(self, stamp: Stamp, command: Command, waits: Sequence[Stamp]) -> None:
         self.stamp = stamp
@@ -83,7 +87,7 @@ class Job:
         try:
             for source in self.waits:
                 await self._follow(source)
-            self.failure = await self.command.attempt(self)
+            self.failure = await (self.watch or self.command).attempt(self)
             await self.on(line.device)
         except Exception as error:
             self._fail(error)
@@ -131,6 +135,7 @@ class Job:
                 region.writes[line] = stamp
         self._temporaries.clear()
         del self.command, self.waits, self._coroutine  # a handle may keep the job, not its memory
+        self.watch = None
         if self.failure:
             line.note_failure(stamp, self.failure)
         line.backlog.popleft()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from streamrt._model.errors import OutOfMemoryError
 from streamrt._model.layout import Layout
-from streamrt._runtime import janitor, ordering
+from streamrt._runtime import janitor, ordering, tap
 from streamrt._runtime.blocks import BlockCache, block_size
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Allocation, Lease, Region
@@ -115,6 +115,8 @@ class Pool:
             allocation.leases -= 1
             if allocation.leases or not (whole := allocation.whole):
                 continue
+            if tap.observer:
+                tap.observer.freed(whole)
             if allocation.atlas is None:
                 users = [*whole.reads.values(), *whole.writes.values()]
             else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from streamrt._model.errors import RaceError
 from streamrt._model.site import describe
+from streamrt._runtime import tap
 from streamrt._runtime.failure import spoiler
 from streamrt._runtime.regions import Allocation, Region
 
@@ -24,8 +25,10 @@ _MAX_ACCESSES = 64
 _MAX_VIEWS = 16384
 
 
-def observe(line: "Line", position: int) -> None:
+def observe(line: "Line", position: int, by_program: bool = True) -> None:
     """Note that the program has seen a line reach a position, and so all that this waited for."""
+    if tap.observer:
+        tap.observer.observed(line, position, by_program)
     if not line.edges:
         line.observed = max(line.observed, position)
         return
@@ -51,7 +54,7 @@ def add_edge(stamp: "Stamp", source: "Stamp") -> None:
     line.edges.append((stamp.position, source))
     while len(line.edges) > _MAX_EDGES and line.edges[0][1].done():
         oldest = line.edges.popleft()[1]
-        observe(oldest.line, oldest.position)
+        observe(oldest.line, oldest.position, by_program=False)
 
 
 def writers(region: Region) -> list["Stamp"]:
@@ -199,6 +202,14 @@ def _thin(history: dict["Line", "Stamp"]) -> None:
         spent = stamp.position <= stamp.line.observed
         if not (spent or (len(history) > _MAX_ACCESSES and stamp.done())):
             history[stamp.line] = stamp
+        elif not spent:
+            _note_forgotten(stamp)
+
+
+def _note_forgotten(stamp: "Stamp") -> None:
+    """Tell a recording why no wait will be added for a command that the program never awaited."""
+    if tap.observer and stamp.position > stamp.line.observed:
+        tap.observer.observed(stamp.line, stamp.position, False)
 
 
 def _untidy(allocation: Allocation) -> bool:
@@ -210,8 +221,10 @@ def _forget_old_views(allocation: Allocation) -> None:
     atlas = allocation.atlas or ()
     crowded = len(atlas) > _MAX_VIEWS
     for view in list(atlas):
-        stamps = _conflicts([view], writing=True)
+        stamps = list(_conflicts([view], writing=True))
         if all(s.position <= s.line.observed or (crowded and s.done()) for s in stamps):
+            for stamp in stamps:
+                _note_forgotten(stamp)
             view.reads.clear()
             view.writes.clear()
             view.delist()

@@ -6,7 +6,7 @@ from typing import Protocol
 from streamrt._model.errors import OverloadError
 from streamrt._model.layout import Layout
 from streamrt._model.site import Site
-from streamrt._runtime import ordering
+from streamrt._runtime import ordering, tap
 from streamrt._runtime.command import Command, Launch
 from streamrt._runtime.device import Device
 from streamrt._runtime.job import Job
@@ -58,6 +58,8 @@ def launch(
             for region in writes:
                 if region.may_write is not target:
                     clear = clear and claim(target, region, True)
+            if observer := tap.observer:
+                clear = clear and observer.launching(target)
             if clear and (ticket := target.queue.launch(plan.kernel, words)):
                 target.ticket = ticket
                 stamp = target.stamp(plan.name, site, ticket)
@@ -65,6 +67,8 @@ def launch(
                     region.reads[target] = stamp
                 for region in writes:
                     region.writes[target] = stamp
+                if observer:
+                    observer.launched(stamp, plan, reads, writes)
                 return
     send(target, Launch(plan, words, reads, writes, site))
 
@@ -97,6 +101,8 @@ def enqueue(line: Line, command: Command, after: Sequence[Stamp] = ()) -> Job:
             for source in waits:
                 ordering.add_edge(stamp, source)
             ordering.commit(stamp, command)
+            if observer := tap.observer:
+                job.watch = observer.enqueued(job, len(after))
         finally:
             if line.backlog[0] is job:
                 job.wake()

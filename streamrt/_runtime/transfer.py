@@ -3,7 +3,7 @@
 import numpy as np
 
 from streamrt._model.site import Site
-from streamrt._runtime import loops, ordering, submit, waiting
+from streamrt._runtime import loops, ordering, submit, tap, waiting
 from streamrt._runtime.ambient import refuse_in_capture
 from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
@@ -136,6 +136,8 @@ def _copy_if_ready(region: Region, array: Array) -> bool:
         region.device._check()
         stamps = ordering.writers(region)
         if spoiler(region) or not all(stamp.done() for stamp in stamps):
+            return False
+        if tap.observer and not tap.observer.reading(region):
             return False
         np.copyto(array, region.array())
         for stamp in stamps:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import TypeVar
 
-from streamrt._runtime import loops, ordering
+from streamrt._runtime import loops, ordering, tap
 from streamrt._runtime.ambient import refuse_in_capture
 from streamrt._runtime.failure import Failure, spoiler
 from streamrt._runtime.job import Job
@@ -46,7 +46,8 @@ async def finished(stamps: Sequence[Stamp]) -> None:
             with lock:
                 signal = line.finished(stamp)
             if not signal.fired:
-                await loop.park(signal)
+                with tap.Waiting(stamp):
+                    await loop.park(signal)
         line.device._check()
 
 
@@ -66,7 +67,8 @@ def block_until_finished(stamp: Stamp | None) -> None:
         with lock:
             signal = stamp.line.finished(stamp)
         if not signal.fired:
-            signal.block(loops.interrupt_check())
+            with tap.Waiting(stamp):
+                signal.block(loops.interrupt_check())
 
 
 def conclude(line: Line, position: int) -> None:

@@ -1,0 +1,228 @@
+"""Numbers for the things that many records share, each defined by a record when first needed."""
+
+import itertools
+import math
+import threading
+from collections.abc import Sequence
+from contextvars import Context
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from structlog.contextvars import get_contextvars
+
+from streamrt._model.layout import Layout
+from streamrt._model.site import Site, describe
+from streamrt._model.specs import Source
+from streamrt._runtime.line import Line
+from streamrt._runtime.regions import Allocation, Region
+from streamrt.trace import _records as rec
+from streamrt.trace._describe import is_foreign, plan_record
+from streamrt.trace._work import Work
+
+MAX_TEXT = 4096
+MAX_ITEMS = 256
+
+_MAX_CACHED = 16384
+
+
+def text(value: str) -> str:
+    """Return text that JSON can hold, cut to a length that a log can."""
+    return value[:MAX_TEXT].encode("utf-8", "backslashreplace").decode()
+
+
+def plain(value: object, depth: int = 3) -> Any:
+    """Return a value that the program bound as JSON data, or else as text."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int) and abs(value) < 1 << 63:
+        return int(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return float(value)
+    if depth and isinstance(value, list | tuple):
+        return [plain(item, depth - 1) for item in value[:MAX_ITEMS]]
+    if depth and isinstance(value, dict):
+        items = list(value.items())[:MAX_ITEMS]
+        return {str(plain(key, 0)): plain(item, depth - 1) for key, item in items}
+    try:
+        return text(str(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+
+
+class Names:
+    """Appends definitions to `out`. Streams and allocations keep their numbers in every part."""
+
+    def __init__(self, out: list[Any], wholes: dict[Allocation, Region], values: bool) -> None:
+        self.streams: dict[Line, rec.Stream] = {}
+        self.allocations: dict[Allocation, tuple[int, Region]] = {}
+        self._out = out
+        self._wholes = wholes
+        self._values = values
+        self.root = f"{Path.cwd()}/"
+        """What is cut from the front of file names."""
+        self._counters = {kind: itertools.count(1) for kind in rec.Line.__args__}
+        self._tasks: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+        self._task_numbers = itertools.count(1)
+        self._last_context: tuple[object, Context | None, rec.Context | None] = None, None, None
+
+        # What the current part has defined.
+        self._streams: dict[Line, int] = {}
+        self._places: dict[Allocation, tuple[int, int]] = {}
+        self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
+        self._contexts: dict[tuple[str, str], rec.Context] = {}
+        self._layouts: dict[Layout, int] = {}
+        self._kernels: dict[object, int] = {}
+        self._plans: dict[object, tuple[int, tuple[int, ...]]] = {}
+        self._nets: dict[Sequence[Work[Region]], int] = {}
+        self._caches: list[dict[Any, Any]] = [
+            self._sites, self._contexts, self._layouts, self._kernels, self._plans, self._nets,
+        ]  # fmt: skip
+
+    def start_part(self) -> None:
+        """Define everything afresh from now on."""
+        self._streams.clear()
+        self._places.clear()
+        for cache in self._caches:
+            cache.clear()
+        self._last_context = None, None, None
+
+    def tidy(self, closed: Sequence[Line]) -> None:
+        """Let go of streams that have closed, of the program's objects, and of overgrown caches."""
+        for line in closed:
+            del self.streams[line]
+            self._streams.pop(line, None)
+        self._last_context = None, None, None
+        for cache in self._caches:
+            if len(cache) > _MAX_CACHED:
+                cache.clear()
+
+    def _next(self, kind: type) -> int:
+        return next(self._counters[kind])
+
+    def stream(self, line: Line) -> int:
+        """Return the number of a stream."""
+        if number := self._streams.get(line):
+            return number
+        record = self.streams[line] = self.streams.get(line) or rec.Stream(
+            self._next(rec.Stream), text(line.name), str(line.device), line.ordering, line.internal
+        )
+        return self.restate_stream(line, record)
+
+    def restate_stream(self, line: Line, record: rec.Stream) -> int:
+        """Define a stream under a number that it has already."""
+        self._out.append(record)
+        self.streams[line], self._streams[line] = record, record.id
+        return record.id
+
+    def site(self, site: Site) -> int:
+        """Return the number of a site."""
+        code, offset = site
+        key = id(code), offset  # equal code objects can come from different files
+        if found := self._sites.get(key):
+            return found[0]
+        file, _, line = describe(site).rpartition(":")
+        number = self._next(rec.Site)
+        file = text(file.removeprefix(self.root))
+        self._out.append(rec.Site(number, file, int(line), text(code.co_qualname)))
+        self._sites[key] = number, site
+        return number
+
+    def context(self, task: object, variables: Context) -> rec.Context:
+        """Return the record of a task and its context variables."""
+        last_task, last_variables, record = self._last_context
+        try:
+            if record and task is last_task and variables == last_variables:
+                return record
+        except Exception:  # a variable holds something that cannot be compared, such as an array
+            pass
+        bound = variables.run(get_contextvars)
+        fields = {text(key): plain(bound[key]) for key in sorted(bound)}
+        key = self._task(task), repr(fields)
+        if (record := self._contexts.get(key)) is None:
+            record = self._contexts[key] = rec.Context(self._next(rec.Context), key[0], fields)
+            self._out.append(record)
+        self._last_context = task, variables, record
+        return record
+
+    def _task(self, task: Any) -> str:
+        if isinstance(task, threading.Thread):
+            return text(task.name)
+        if task not in self._tasks:
+            name = task.get_name() if hasattr(task, "get_name") else task.name
+            self._tasks[task] = text(f"{name} #{next(self._task_numbers)}")
+        return self._tasks[task]
+
+    def _layout(self, layout: Layout) -> int:
+        number = self._layouts[layout] = self._next(rec.Layout)
+        self._out.append(rec.Layout(number, layout.dtype.name, layout.shape, layout.strides))
+        return number
+
+    def place(self, allocation: Allocation) -> tuple[int, int]:
+        """Define an allocation, and return its number and its first address."""
+        if (known := self.allocations.get(allocation)) is None:
+            whole = allocation.whole or self._wholes[allocation]
+            known = self.allocations[allocation] = self._next(rec.Alloc), whole
+        number, whole = known
+        layout = self._layouts.get(whole.layout) or self._layout(whole.layout)
+        size, device = whole.end - whole.start, str(whole.device)
+        address = whole.start if is_foreign(allocation) else None
+        self._out.append(rec.Alloc(number, device, size, layout, address))
+        place = self._places[allocation] = number, whole.start
+        return place
+
+    def free(self, allocation: Allocation) -> None:
+        """End an allocation."""
+        del self._wholes[allocation]
+        self._places.pop(allocation, None)
+        if known := self.allocations.pop(allocation, None):
+            self._out.append(rec.Free(known[0]))
+
+    def regions(self, regions: Sequence[Region]) -> tuple[rec.Ref, ...]:
+        """Return references to regions."""
+        places, layouts, refs = self._places, self._layouts, []
+        for region in regions:
+            number, base = places.get(region.allocation) or self.place(region.allocation)
+            layout = region.layout
+            offset = region.address - base if layout.size else 0
+            refs.append((number, offset, layouts.get(layout) or self._layout(layout)))
+        return tuple(refs)
+
+    def plan(
+        self, plan: object, reads: Sequence[Region], writes: Sequence[Region]
+    ) -> tuple[int, tuple[int, ...]]:
+        """Return the number of a plan, and which of its words are scalars."""
+        if (found := self._plans.get(plan)) is None:
+            record = plan_record(self._next(rec.Plan), plan, reads, writes)
+            if self._values and isinstance(spec := getattr(plan, "spec", None), Source):
+                record.kernel = self._kernel(spec)
+            found = self._plans[plan] = record.id, record.scalars
+            self._out.append(record)
+        return found
+
+    def _kernel(self, spec: Source) -> int:
+        key = spec.text, spec.name, spec.parameters
+        if (number := self._kernels.get(key)) is None:
+            number = self._kernels[key] = self._next(rec.Kernel)
+            parameters = tuple((each.dtype.name, each.access) for each in spec.parameters)
+            self._out.append(rec.Kernel(number, spec.name, spec.text, parameters))
+        return number
+
+    def step(self, work: Work[Region]) -> rec.Step:
+        """Return the fields that a command shares with the members of nets."""
+        reads, writes = self.regions(work.reads), self.regions(work.writes)
+        step = rec.Step(text(work.op), work.kind, self.site(work.site), reads, writes)
+        if work.plan is not None:
+            step.plan, scalars = self.plan(work.plan, work.reads, work.writes)
+            if self._values:  # a scalar is data too
+                step.scalars = tuple(f"{work.words[place]:x}" for place in scalars)
+        if work.nets:
+            step.nets = tuple(self._net(net) for net in work.nets)
+        return step
+
+    def _net(self, members: Sequence[Work[Region]]) -> int:
+        if (number := self._nets.get(members)) is None:
+            steps = tuple(self.step(member) for member in members)
+            number = self._nets[members] = self._next(rec.Net)
+            self._out.append(rec.Net(number, steps))
+        return number

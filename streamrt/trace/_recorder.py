@@ -1,0 +1,226 @@
+"""Recording: hooks that only take notes, and a thread that writes the notes up."""
+
+import asyncio
+import atexit
+import itertools
+import operator
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import copy_context
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import sniffio
+from trio import lowlevel
+
+from streamrt._model.errors import StreamrtError
+from streamrt._model.site import caller
+from streamrt._runtime import tap
+from streamrt._runtime.job import Job
+from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Region
+from streamrt._runtime.signals import lock
+from streamrt._support import log
+from streamrt.trace._describe import describe
+from streamrt.trace._imports import Imports
+from streamrt.trace._logfile import MIN_BYTES, LogFile
+from streamrt.trace._reader import PathLike
+from streamrt.trace._scribe import Ending, Note, Scribe
+from streamrt.trace._values import Store, folder_of
+from streamrt.trace._watch import Sampler, Timer
+
+MAX_BYTES = 1 << 30
+MAX_BYTES_WITH_VALUES = 16 << 30
+MAX_NOTES = 1_000_000
+"""How far the writer may fall behind, as on a disk that has stalled, before recording stops."""
+
+_PERIOD = 0.025
+_CLOSING = 10.0
+"""Seconds for which the end of a recording waits for the disk."""
+
+
+def _task() -> object:
+    """Return the running task or thread, in less time than sniffio takes to find no loop."""
+    if sniffio.thread_local.name == "trio":
+        return lowlevel.current_task()
+    loop = asyncio._get_running_loop()
+    return (loop and asyncio.current_task(loop)) or threading.current_thread()
+
+
+class Recorder:
+    """One recording, from its construction until `close` or the interpreter's exit."""
+
+    def __init__(self, path: PathLike, values: bool, max_bytes: int | None, overwrite: bool):
+        if max_bytes is None:
+            max_bytes = MAX_BYTES_WITH_VALUES if values else MAX_BYTES
+        if operator.index(max_bytes) < MIN_BYTES:
+            raise ValueError(f"max_bytes must be at least {MIN_BYTES:,}, not {max_bytes:,}")
+        self._path = Path(path).absolute()
+        self._process = os.getpid()
+        self._notes: list[Note] = []
+        self._waits = itertools.count(1)
+        self._start: Any = None
+        self._submitted = 0.0
+        self._ending = threading.Event()
+        self._failed = False
+        self._thread = threading.Thread(target=self._serve, name="streamrt-trace", daemon=True)
+        self._refuse_second()
+        self._log = LogFile(self._path, max_bytes, overwrite)
+        try:
+            self._store = Store(folder_of(self._path)) if values else None
+            self._scribe = Scribe(self._log, self._store)
+            self._imports = Imports(self.freed, self._scribe.wholes)
+            with lock:
+                self._refuse_second()
+                tap.observer = self
+        except BaseException:
+            self._log.close()
+            raise
+        atexit.register(self.close)
+        self._thread.start()
+
+    @staticmethod
+    def _refuse_second() -> None:
+        if tap.observer is not None:
+            raise ValueError("this process is being recorded already, and recordings do not nest")
+
+    def close(self) -> None:
+        """Stop recording, and write what is left. Commands still running stay unfinished."""
+        atexit.unregister(self.close)
+        if os.getpid() == self._process:
+            with lock:
+                self._detach()
+            self._thread.join(_CLOSING)
+
+    def _detach(self) -> None:
+        if tap.observer is self:
+            tap.observer = None
+        if self._store:
+            self._store.closed = True
+        self._ending.set()
+
+    def _give_up(self, error: Exception) -> None:
+        self._detach()
+        if not self._failed:
+            self._failed = True
+            log.warning(
+                "the recording has stopped, and the program goes on",
+                path=str(self._path),
+                reason=str(error) or type(error).__name__,
+            )
+
+    def _serve(self) -> None:
+        scribe = self._scribe
+        try:
+            scribe.write(self._notes)
+            while not self._ending.wait(_PERIOD):
+                scribe.write(self._notes)
+            scribe.write(self._notes)
+            self._poll()
+            scribe.write(self._notes)
+            if not self._failed:
+                scribe.end()
+        except Exception as error:
+            self._give_up(error)
+        finally:
+            self._log.close()
+            self._notes.clear()
+
+    def _poll(self) -> None:
+        """Ask the devices once more, so that work which has just ended is not taken for a hang."""
+        running: set[Line] = set()
+        for stamp in self._scribe.unfinished():
+            if stamp.line not in running:
+                with lock:
+                    if stamp.line.device._lost or not stamp.poll():
+                        running.add(stamp.line)
+
+    def _note(self, method: Any, *arguments: object) -> None:
+        self._notes.append((method, (*arguments, _task(), copy_context())))
+        if len(self._notes) > MAX_NOTES:
+            self._give_up(StreamrtError("the disk does not keep up"))
+
+    # The hooks. `tap.Observer` documents them.
+
+    def launching(self, line: Line) -> bool:
+        if self._store or len(self._notes) > MAX_NOTES:
+            return False
+        self._submitted = monotonic()
+        self._start = line.queue.timestamp()
+        return self._start is not None
+
+    def launched(
+        self, stamp: Stamp, plan: Plan, reads: Sequence[Region], writes: Sequence[Region]
+    ) -> None:
+        line = stamp.line
+        end: Ending | None = line.queue.timestamp()
+        if end is None:
+            end = moments = list[float]()
+            line.reached(line.ticket).subscribe(lambda: moments.append(monotonic()))
+        else:
+            line.ticket = stamp.ticket = end.ticket  # type: ignore[union-attr]
+        self._imports.see((*reads, *writes))
+        times = self._submitted, self._start, end
+        note = stamp, plan, reads, writes, times, _task(), copy_context()
+        self._notes.append((self._scribe.launch, note))
+
+    def enqueued(self, job: Job, asked: int) -> Timer:
+        work = describe(job.command)
+        self._imports.see((*work.reads, *work.writes))
+        if self._store and (work.reads or work.writes):
+            timer: Timer = Sampler(job, work, self._store, self._scribe.written, self._give_up)
+        else:
+            timer = Timer(job)
+        self._note(self._scribe.job, timer, work, job.waits, asked)
+        return timer
+
+    def reading(self, region: Region) -> bool:
+        if not self._store:
+            self._imports.see((region,))
+            self._note(self._scribe.read, region, monotonic(), caller())
+        return not self._store
+
+    def observed(self, line: Line, position: int, by_program: bool) -> None:
+        self._note(self._scribe.sync, line, position, by_program, monotonic(), caller())
+
+    def waiting(self, stamp: Stamp | None) -> int:
+        number = next(self._waits)
+        self._note(self._scribe.wait, number, stamp, monotonic(), caller())
+        return number
+
+    def woken(self, wait: int) -> None:
+        self._notes.append((self._scribe.wake, (wait, monotonic())))
+
+    def freed(self, whole: Region) -> None:
+        allocation, scribe = whole.allocation, self._scribe
+        scribe.wholes[allocation] = whole
+        scribe.written.pop(allocation, None)
+        self._notes.append((scribe.free, (allocation,)))
+
+
+def _leave_to_parent() -> None:
+    tap.observer = None
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+@contextmanager
+def record(
+    path: PathLike, values: bool = False, *, max_bytes: int | None = None, overwrite: bool = False
+) -> Iterator[None]:
+    """Record all that this process enqueues during a `with` block, on any task or thread.
+
+    With `values`, inputs and the digests of outputs are kept too, in a folder beside the log.
+    The trace never takes more than `max_bytes` of disk, by default 1 GiB or with values 16 GiB:
+    past that, its oldest part is dropped. A full disk stops the recording with a warning.
+    """
+    recorder = Recorder(path, values, max_bytes, overwrite)
+    try:
+        yield
+    finally:
+        recorder.close()

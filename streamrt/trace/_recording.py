@@ -1,0 +1,90 @@
+"""A whole trace in memory, and how reports name its commands."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from streamrt.trace import _records as rec
+from streamrt.trace._reader import PathLike, Progress, Reader
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A command, as a report names it. `context` is what its task had bound with structlog."""
+
+    id: int
+    op: str
+    stream: str
+    source: str
+    task: str
+    context: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"#{self.id} {self.op} at {self.source} on {self.stream!r}"
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A command that failed in the recording."""
+
+    command: Mention
+    error: str
+
+
+def mention(reader: Reader, command: rec.Command) -> Mention:
+    """Name a command."""
+    stream, context = reader.streams[command.stream], reader.contexts[command.context]
+    source = str(reader.sites[command.site])
+    return Mention(command.id, command.op, stream.name, source, context.task, context.fields)
+
+
+class Recording(Reader):
+    """All the commands of a trace. Without `regions`, they take half the memory."""
+
+    def __init__(
+        self, path: PathLike, progress: Progress | None = None, regions: bool = True
+    ) -> None:
+        super().__init__(path, progress, keep=regions)
+        self.commands: dict[int, rec.Command] = {}
+        self.done: dict[int, rec.Done] = {}
+        self.previous: dict[int, int] = {}
+        """For each command but the first of its stream, the one before."""
+        self.syncs: list[tuple[int, int]] = []
+        """Pairs of a command that the host saw finish, and the last command enqueued by then."""
+        self.waits: dict[int, rec.Wait] = {}
+        self.wakes: dict[int, float] = {}
+        self.lost: list[rec.Lost] = []
+        self.latest = 0.0
+        """The last time at which the process is known to have been alive."""
+        last, tails = 0, dict[int, int]()
+        for record in self:
+            match record:
+                case rec.Command():
+                    if not regions:
+                        record.reads = record.writes = ()
+                    last = record.id
+                    self.commands[last] = record
+                    if record.stream in tails:
+                        self.previous[last] = tails[record.stream]
+                    tails[record.stream] = last
+                case rec.Done() if record.id in self.commands:
+                    record.end = max(record.start, record.end)
+                    self.done[record.id] = record
+                case rec.Sync() if record.on in self.commands:
+                    self.syncs.append((record.on, last))
+                case rec.Wait():
+                    self.waits[record.id] = record
+                case rec.Wake():
+                    self.wakes[record.id] = record.timestamp
+                case rec.Lost():
+                    self.lost.append(record)
+                case rec.Tick() | rec.End():
+                    self.latest = record.timestamp
+
+    def before(self, command: rec.Command) -> list[int]:
+        """Return the commands that one waits for on the device, that of its own stream first."""
+        sources = (self.previous.get(command.id, 0), *command.waits, *command.added)
+        return [source for source in dict.fromkeys(sources) if source in self.commands]
+
+    def mention(self, number: int) -> Mention:
+        """Name a command."""
+        return mention(self, self.commands[number])

@@ -1,0 +1,250 @@
+"""The lines of a trace. docs/trace-format.md specifies them; msgspec checks their types."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta
+
+VERSION = 1
+
+Id: TypeAlias = Annotated[int, Meta(ge=1, lt=1 << 53)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, lt=1 << 62)]
+Step64: TypeAlias = Annotated[int, Meta(gt=-(1 << 62), lt=1 << 62)]
+Seconds: TypeAlias = Annotated[float, Meta(ge=-1e10, le=1e10)]
+Digest: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Bits: TypeAlias = Annotated[str, Meta(pattern=r"\A[0-9a-f]{1,16}\Z")]
+
+Ref: TypeAlias = tuple[Id, Count, Id]
+"""A region: its allocation, the offset of its first element in bytes, and its layout."""
+
+Kind: TypeAlias = Literal[
+    "launch", "upload", "download", "record", "block", "net", "while", "if", "opaque"
+]
+
+
+class Record(msgspec.Struct, tag_field="event", tag=str.lower, omit_defaults=True, gc=False):
+    """One line. Its "event" is the name of its class."""
+
+
+class Trace(Record):
+    """Opens the file, and each later part of it. Other times count from this `timestamp`."""
+
+    version: int
+    timestamp: Seconds
+    values: bool
+    part: Count
+    streamrt: str
+
+
+class Stream(Record):
+    """A stream. An `internal` one is the runtime's own, and carries one transfer."""
+
+    id: Id
+    name: str
+    device: str
+    ordering: Literal["auto", "strict", "manual"]
+    internal: bool = False
+
+
+class Site(Record):
+    """A line of the program."""
+
+    id: Id
+    file: str
+    line: Count
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Context(Record):
+    """A task, and what it had bound with structlog.contextvars."""
+
+    id: Id
+    task: str
+    fields: dict[str, Any] = {}
+
+
+class Layout(Record):
+    """A dtype, a shape and strides in bytes."""
+
+    id: Id
+    dtype: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
+    strides: Annotated[tuple[Step64, ...], Meta(max_length=32)]
+
+
+class Alloc(Record):
+    """One lifetime of a block of memory. Imports have an `address`, since they may overlap."""
+
+    id: Id
+    device: str
+    bytes: Count
+    layout: Id
+    address: Count | None = None
+
+
+class Free(Record):
+    """No later command uses an allocation."""
+
+    id: Id
+
+
+class Kernel(Record):
+    """A user's CUDA C++, with the dtype and the kind of each parameter."""
+
+    id: Id
+    name: str
+    source: str
+    parameters: tuple[tuple[str, Literal["in", "out", "inout", "scalar"]], ...]
+
+
+class Plan(Record):
+    """What a launch computes. `scalars` are the positions of the inputs that are not tensors."""
+
+    id: Id
+    operator: str
+    scalars: tuple[Count, ...] = ()
+    axes: tuple[Count, ...] = ()
+    precision: Count = 0
+    signed: bool = False
+    kernel: Id | None = None
+    grid: tuple[Count, ...] = ()
+    block: tuple[Count, ...] = ()
+    shared: Count = 0
+
+
+class Step(msgspec.Struct, omit_defaults=True, gc=False):
+    """One member of a net. Its fields mean what those of a command do."""
+
+    op: str
+    kind: Kind
+    site: Id
+    reads: tuple[Ref, ...] = ()
+    writes: tuple[Ref, ...] = ()
+    plan: Id | None = None
+    scalars: tuple[Bits, ...] = ()
+    nets: tuple[Id, ...] = ()
+
+
+class Net(Record):
+    """Steps that run in order."""
+
+    id: Id
+    steps: tuple[Step, ...]
+
+
+class Command(Record):
+    """An enqueue. The program asked for `waits`, and the runtime for `added`."""
+
+    id: Id
+    timestamp: Seconds
+    stream: Id
+    context: Id
+    op: str
+    kind: Kind
+    site: Id
+    reads: tuple[Ref, ...] = ()
+    writes: tuple[Ref, ...] = ()
+    plan: Id | None = None
+    scalars: tuple[Bits, ...] = ()
+    nets: tuple[Id, ...] = ()
+    waits: tuple[Id, ...] = ()
+    added: tuple[Id, ...] = ()
+    unrecorded: bool = False
+    restated: bool = False
+
+
+class Values(msgspec.Struct, omit_defaults=True, gc=False):
+    """What is known of a command's data, by position in its reads or its writes.
+
+    The `shared` inputs are in memory that another library can write.
+    """
+
+    inputs: dict[Count, Digest] = {}
+    outputs: dict[Count, Digest] = {}
+    digests: dict[Count, Digest] = {}
+    shared: tuple[Count, ...] = ()
+
+    def stored(self) -> list[str]:
+        """Return the names of the files that it refers to."""
+        return [*self.inputs.values(), *self.outputs.values()]
+
+
+class Done(Record):
+    """The end of a command, with its times on the device."""
+
+    id: Id
+    start: Seconds
+    end: Seconds
+    error: str | None = None
+    rounds: Count | None = None
+    inner_rounds: Count = 0
+    stopped: bool = False
+    values: Values | None = None
+
+
+class Sync(Record):
+    """The host saw that a command had finished. With `added`, only the runtime did."""
+
+    on: Id
+    timestamp: Seconds
+    site: Id
+    context: Id
+    added: bool = False
+
+
+class Read(Record):
+    """The host copied a small, finished region without a command."""
+
+    region: Ref
+    timestamp: Seconds
+    site: Id
+    context: Id
+
+
+class Wait(Record):
+    """A task or thread began to wait for a command, or for an event that was never recorded."""
+
+    id: Id
+    on: Id | None
+    timestamp: Seconds
+    site: Id
+    context: Id
+
+
+class Wake(Record):
+    """A wait ended, by success or by cancellation."""
+
+    id: Id
+    timestamp: Seconds
+
+
+class Lost(Record):
+    """A device suffered a fatal fault."""
+
+    device: str
+    timestamp: Seconds
+    error: str
+
+
+class Tick(Record):
+    """The process was still alive, and some commands were still unfinished."""
+
+    timestamp: Seconds
+
+
+class End(Record):
+    """The recording was closed in good order."""
+
+    timestamp: Seconds
+
+
+Line: TypeAlias = (
+    Trace | Stream | Site | Context | Layout | Alloc | Free | Kernel | Plan | Net
+    | Command | Done | Sync | Read | Wait | Wake | Lost | Tick | End
+)  # fmt: skip
+
+encode_lines = msgspec.json.Encoder().encode_lines
+decode = msgspec.json.Decoder(Line).decode

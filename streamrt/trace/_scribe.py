@@ -1,0 +1,318 @@
+"""The writer's side of a recording: from the hooks' notes to records, and on to the file."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from importlib import import_module
+from itertools import islice
+from typing import Any, TypeAlias
+
+from streamrt._model.site import Site
+from streamrt._runtime.device import Device
+from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Allocation, Region
+from streamrt.backends.protocol import Timestamp
+from streamrt.trace import _records as rec
+from streamrt.trace._logfile import LogFile
+from streamrt.trace._names import Names, text
+from streamrt.trace._values import Store
+from streamrt.trace._watch import Timer, Written
+from streamrt.trace._work import Work
+
+Note: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
+"""A method of the scribe and its arguments."""
+
+Ending: TypeAlias = Timestamp | list[float]
+"""The device's clock, or if the queue was too full to read it, a place for the host's."""
+
+_Pending: TypeAlias = tuple[
+    Stamp, rec.Command, rec.Context, Timer | tuple[float, Timestamp, Ending]
+]
+
+_CHUNK = 48
+_RESTATED_PER_STREAM = 4
+
+
+class _Clock:
+    """Puts a device's times on the host's clock.
+
+    No command starts before it was submitted, and one on an idle stream starts just then. So the
+    least offset that keeps this true is the right one.
+    """
+
+    def __init__(self, origin: Timestamp) -> None:
+        self.origin = origin
+        self.offset = -math.inf
+
+
+class Scribe:
+    """Used by one thread at a time."""
+
+    def __init__(self, log: LogFile, store: Store | None) -> None:
+        self.wholes: dict[Allocation, Region] = {}
+        """The extents of allocations that may be freed before their notes have had their turn."""
+        self.written: Written = {}
+        self._log = log
+        self._store = store
+        self._out: list[Any] = []
+        self._names = Names(self._out, self.wholes, store is not None)
+        self._began, self._zero = time.time(), time.monotonic()
+        self._quiet_since = self._ticked = self._zero
+        self._base: int | None = None
+        self._pending: dict[Line, deque[_Pending]] = {}
+        self._synced: dict[tuple[Line, bool], int] = {}
+        self._waits: dict[int, tuple[Any, ...]] = {}
+        self._clocks: dict[Device, _Clock] = {}
+        self._lost: set[Device] = set()
+        self._header()
+
+    def _header(self) -> None:
+        values, part = self._store is not None, self._log.part
+        release = import_module("streamrt").__version__  # the package's root is above this layer
+        self._out.append(rec.Trace(rec.VERSION, self._began, values, part, release))
+
+    def _since(self, moment: float) -> float:
+        return (moment - self._zero) * 1e9 // 1 / 1e9
+
+    def write(self, notes: list[Note]) -> None:
+        """Take the notes so far out of a list, and write them and the commands that have ended."""
+        closed = [line for line in self._names.streams if line.closed] if notes else []
+        batch = notes[:]
+        del notes[: len(batch)]
+        out = self._out
+        for method, arguments in batch:
+            method(*arguments)
+            if len(out) > _CHUNK:
+                self._emit()
+        for line in list(self._pending):
+            self._collect(line)
+        self._tick(quiet=not batch)
+        self._emit()
+        self._log.flush()
+        self._names.tidy(closed)
+        if batch:
+            self._synced.clear()
+
+    def _tick(self, quiet: bool) -> None:
+        """While nothing happens, say so ever more rarely, which shows how long a hang lasted."""
+        now = time.monotonic()
+        if not quiet:
+            self._quiet_since = self._ticked = now
+        elif self._pending and now - self._ticked > max((now - self._quiet_since) / 4, 0.1):
+            self._ticked = now
+            self._out.append(rec.Tick(self._since(now)))
+
+    def unfinished(self) -> list[Stamp]:
+        """Return the commands whose end has not been written."""
+        return [entry[0] for pending in self._pending.values() for entry in pending]
+
+    def end(self) -> None:
+        """Write the last line."""
+        self._log.append(rec.encode_lines([rec.End(self._since(time.monotonic()))]))
+        self._log.flush()
+
+    def _emit(self) -> None:
+        self._log.append(rec.encode_lines(self._out))
+        self._out.clear()
+        if self._log.room <= 0:
+            self._next_part()
+
+    def _next_part(self) -> None:
+        """Start a part with what is still alive, as far as half of the part holds it."""
+        log, names = self._log, self._names
+        log.next_part()
+        names.start_part()
+        self.written = {}
+        if self._store:
+            self._store.drop_before(log.part - 1)
+        self._header()
+        heads = [e for each in self._pending.values() for e in islice(each, _RESTATED_PER_STREAM)]
+        heads.sort(key=lambda entry: entry[0].position)
+        restatements: list[Note] = [
+            *((self._restate, entry[:3]) for entry in heads),
+            *((self.wait, arguments) for arguments in self._waits.values()),
+            *((names.stream, (line,)) for line in names.streams if not line.closed),
+            *((names.place, (allocation,)) for allocation in names.allocations),
+        ]
+        for method, arguments in restatements:
+            method(*arguments)
+            log.append(rec.encode_lines(self._out))
+            self._out.clear()
+            if log.used > log.room:
+                break
+
+    def _restate(self, stamp: Stamp, command: rec.Command, context: rec.Context) -> None:
+        line = stamp.line
+        stream = rec.Stream(
+            command.stream, text(line.name), str(line.device), line.ordering, line.internal
+        )
+        self._names.restate_stream(line, stream)
+        site = self._names.site(stamp.site)
+        self._out.append(context)
+        self._out.append(
+            rec.Command(
+                command.id, command.timestamp, stream.id, context.id, command.op, command.kind,
+                site, waits=command.waits, added=command.added, restated=True,
+            )
+        )  # fmt: skip
+
+    def _number(self, stamp: Stamp) -> int:
+        if self._base is None:
+            self._base = stamp.position - 1
+        return stamp.position - self._base
+
+    def _numbers(self, positions: Sequence[int]) -> tuple[int, ...]:
+        """Number commands, leaving out those from before the recording."""
+        base = self._base
+        return () if base is None else tuple([each - base for each in positions if each > base])
+
+    def _pend(self, entry: _Pending) -> None:
+        self._out.append(entry[1])
+        line = entry[0].line
+        if (pending := self._pending.get(line)) is None:
+            pending = self._pending[line] = deque()
+        pending.append(entry)
+
+    def launch(
+        self,
+        stamp: Stamp,
+        plan: Plan,
+        reads: Sequence[Region],
+        writes: Sequence[Region],
+        times: tuple[float, Timestamp, Ending],
+        task: object,
+        variables: Context,
+    ) -> None:
+        """Write a launch that needed no job."""
+        names = self._names
+        context = names.context(task, variables)
+        command = rec.Command(
+            self._number(stamp),
+            self._since(times[0]),
+            names.stream(stamp.line),
+            context.id,
+            stamp.name,
+            "launch",
+            names.site(stamp.site),
+            names.regions(reads),
+            names.regions(writes),
+            names.plan(plan, reads, writes)[0],
+        )
+        self._pend((stamp, command, context, times))
+
+    def job(
+        self,
+        timer: Timer,
+        work: Work[Region],
+        waits: Sequence[Stamp],
+        asked: int,
+        task: object,
+        variables: Context,
+    ) -> None:
+        """Write any other command."""
+        names, stamp = self._names, timer.job.stamp
+        context, step = names.context(task, variables), names.step(work)
+        command = rec.Command(
+            self._number(stamp), self._since(stamp.time), names.stream(stamp.line), context.id,
+            step.op, step.kind, step.site, step.reads, step.writes, step.plan, step.scalars,
+            step.nets, unrecorded=work.kind == "block" and not asked,
+        )  # fmt: skip
+        if waits:
+            positions = [source.position for source in waits]
+            command.waits = self._numbers(positions[:asked])
+            command.added = self._numbers(positions[asked:])
+        self._pend((stamp, command, context, timer))
+
+    def _origin(self, moment: float, site: Site, task: object, variables: Context) -> Any:
+        names = self._names
+        return self._since(moment), names.site(site), names.context(task, variables).id
+
+    def sync(self, line: Line, position: int, by_program: bool, *origin: Any) -> None:
+        """Write that the host saw a command finish, unless that is no news."""
+        if self._synced.get((line, by_program), 0) < position:
+            self._synced[line, by_program] = position
+            for number in self._numbers([position]):
+                moment, site, context = self._origin(*origin)
+                self._out.append(rec.Sync(number, moment, site, context, not by_program))
+
+    def read(self, region: Region, *origin: Any) -> None:
+        """Write a copy to the host that needed no command."""
+        self._out.append(rec.Read(self._names.regions([region])[0], *self._origin(*origin)))
+
+    def wait(self, number: int, stamp: Stamp | None, *origin: Any) -> None:
+        """Write the start of a wait."""
+        for target in self._numbers([stamp.position]) if stamp else [None]:
+            self._waits[number] = number, stamp, *origin
+            self._out.append(rec.Wait(number, target, *self._origin(*origin)))
+
+    def wake(self, number: int, moment: float) -> None:
+        """Write the end of a wait."""
+        if self._waits.pop(number, None):
+            self._out.append(rec.Wake(number, self._since(moment)))
+
+    def free(self, allocation: Allocation) -> None:
+        """Write the end of an allocation."""
+        self._names.free(allocation)
+
+    def _collect(self, line: Line) -> None:
+        """Write the ends of a stream's finished commands."""
+        pending, out, device = self._pending[line], self._out, line.device
+        completed = line.queue.completed()
+        lost = device._lost  # read second, for a lost device counts everything as completed
+        while pending:
+            stamp, command, _, how = pending[0]
+            if stamp.ticket is None or stamp.ticket > completed:
+                break
+            if isinstance(how, Timer):
+                done = self._job_done(command, how, device)
+            else:
+                done = self._timed(command.id, device, *how)
+            if done is None or (lost and done.error):
+                break
+            pending.popleft()
+            out.append(done)
+            if len(out) > _CHUNK:
+                self._emit()
+        if lost and device not in self._lost:
+            self._lost.add(device)
+            out.append(rec.Lost(str(device), self._since(time.monotonic()), text(lost)))
+        if not pending:
+            del self._pending[line]
+
+    def _timed(
+        self, number: int, device: Device, submitted: float, start: Timestamp, end: Ending
+    ) -> rec.Done | None:
+        clock = self._clocks.get(device) or self._clocks.setdefault(device, _Clock(start))
+        began = start.since(clock.origin)
+        if submitted - began > clock.offset:
+            clock.offset = submitted - began
+        began += clock.offset
+        if not isinstance(end, list):
+            ended = began + end.since(start)
+        elif end and not device._lost:
+            ended = max(began, end[0])
+        else:
+            return None
+        # The clock of a lost device was never read.
+        return None if ended != ended else rec.Done(number, self._since(began), self._since(ended))
+
+    def _job_done(self, command: rec.Command, timer: Timer, device: Device) -> rec.Done | None:
+        if timer.start and timer.end:
+            done = self._timed(command.id, device, timer.submitted, timer.start, timer.end)
+        else:
+            now = self._since(time.monotonic())
+            done = rec.Done(command.id, now, now)
+        if done is None:
+            return None
+        if failure := timer.job.failure:
+            done.error = text(str(failure).replace(self._names.root, ""))
+        if command.kind == "while":
+            done.rounds = timer.rounds
+        done.inner_rounds, done.stopped = timer.inner_rounds, timer.stopped
+        if self._store and timer.values:
+            done.values = timer.values
+            self._log.used += self._store.mentions(timer.values.stored(), self._log.part)
+        return done

@@ -1,0 +1,166 @@
+"""What a recording does around each job: read the device's clock and, if asked, the data."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from streamrt._runtime.failure import Failure, spoiler
+from streamrt._runtime.hostmem import Array
+from streamrt._runtime.job import Job
+from streamrt._runtime.line import Line
+from streamrt._runtime.regions import Allocation, Region, find_loan
+from streamrt._runtime.signals import offload
+from streamrt._runtime.staging import Mover
+from streamrt._support.threads import Workers
+from streamrt.backends.protocol import Timestamp
+from streamrt.trace import _records as rec
+from streamrt.trace._describe import has_inexact_or_foreign_part, is_foreign
+from streamrt.trace._values import Store, digest, unrepeated
+from streamrt.trace._work import Coverage, Work
+
+T = TypeVar("T")
+
+Written: TypeAlias = dict[Allocation, Coverage]
+"""The bytes that commands in the log have written, and that a replay will therefore have."""
+
+_hashers = Workers("values", 2)
+
+
+class Timer:
+    """Takes a job's times, and counts its rounds."""
+
+    __slots__ = ("end", "inner_rounds", "job", "rounds", "start", "stopped", "submitted", "values")
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.start: Timestamp | None = None
+        self.end: Timestamp | None = None
+        self.submitted = 0.0
+        self.rounds = self.inner_rounds = 0
+        self.stopped = False
+        self.values: rec.Values | None = None
+
+    async def attempt(self, job: Job) -> Failure | None:
+        """Attempt the command between two readings of the clock."""
+        line = job.line
+        self.submitted = time.monotonic()
+        self.start = _now(line, line.queue.timestamp() or await line.accepted(line.queue.timestamp))
+        failure = await job.command.attempt(job)
+        await job.on(line.device)
+        self.end = _now(line, line.queue.timestamp() or await line.accepted(line.queue.timestamp))
+        return failure
+
+    def wrote(self, regions: Sequence[Region]) -> None:
+        """Do nothing."""
+
+    def looped(self, rounds: int, outermost: bool, stopped: bool = False) -> None:
+        """Count rounds."""
+        if outermost:
+            self.rounds += rounds
+        else:
+            self.inner_rounds += rounds
+        self.stopped |= stopped
+
+
+def _shared(region: Region) -> bool:
+    """Whether another library may have written a region since we did."""
+    return is_foreign(region.allocation) or find_loan(region) is not None
+
+
+def _now(line: Line, reading: Timestamp) -> Timestamp:
+    line.ticket = reading.ticket
+    return reading
+
+
+class Sampler(Timer):
+    """Also stores what a replay cannot compute, and digests what it can."""
+
+    __slots__ = ("_give_up", "_store", "_work", "_written", "_wrote")
+
+    def __init__(
+        self,
+        job: Job,
+        work: Work[Region],
+        store: Store,
+        written: Written,
+        give_up: Callable[[Exception], None],
+    ) -> None:
+        super().__init__(job)
+        self._work = work
+        self._store = store
+        self._give_up = give_up
+        self._wrote: set[Region] = set()
+        # An allocation leaves the table when it is freed, which may be before this job runs.
+        self._written = {
+            region.allocation: written.setdefault(region.allocation, Coverage())
+            for region in (*work.reads, *work.writes)
+        }
+
+    def wrote(self, regions: Sequence[Region]) -> None:
+        """Note regions that hold a result."""
+        self._wrote.update(regions)
+
+    async def attempt(self, job: Job) -> Failure | None:
+        """Attempt the command between a look at its inputs and one at its outputs."""
+        work, values = self._work, rec.Values()
+        # Python calls and foreign work are never run again, so their inputs are of no use.
+        if work.kind != "opaque":
+            needed = set(work.flow[0])
+            for place, region in enumerate(work.reads):
+                lacking = region in needed and self._lacks(region) and not spoiler(region)
+                if (
+                    lacking
+                    and not job.abandoned
+                    and (name := await self._look(region, self._store.put))
+                ):
+                    values.inputs[place] = name
+                    values.shared += (place,) * _shared(region)
+        failure = await super().attempt(job)
+        if failure:
+            for region in work.writes:
+                self._written[region.allocation].remove(region)
+        else:
+            await self._sample_results(values)
+        if values.inputs or values.digests:
+            self.values = values
+        return failure
+
+    def _lacks(self, region: Region) -> bool:
+        if _shared(region):
+            return region.layout.size > 0
+        return self._written[region.allocation].gaps(region) is not None
+
+    async def _sample_results(self, values: rec.Values) -> None:
+        work = self._work
+        keep = has_inexact_or_foreign_part(work)
+
+        def both(array: Array) -> tuple[str, str | None]:
+            return digest(array), self._store.put(array) if keep else None
+
+        download = work.kind == "download"
+        for place, region in enumerate(work.reads if download else work.writes):
+            if not region.layout.size or (work.nets and region not in self._wrote):
+                continue
+            if not download:
+                self._written[region.allocation].add(region)
+            if found := await self._look(region, both):
+                values.digests[place], name = found
+                if name:
+                    values.outputs[place] = name
+
+    async def _look(self, region: Region, function: Callable[[Array], T]) -> T | None:
+        """Apply a function to a copy of a region. Trouble ends the recording, not the command."""
+        if self._store.closed:
+            return None
+        try:
+            layout = unrepeated(region.layout)
+            array = np.empty(layout.shape, layout.dtype)
+            await Mover().read(self.job, region.view(0, layout), array)
+            return await offload(_hashers, partial(function, array))
+        except Exception as error:
+            region.device._check()
+            self._give_up(error)
+            return None

@@ -1,0 +1,143 @@
+"""What a command does to memory, in one form for a live command and for one read from a trace."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from streamrt._model.atlas import Atlas
+from streamrt._model.extent import Extent, Runs
+from streamrt._model.layout import Layout
+from streamrt.trace._records import Kind
+
+
+class View(Extent):
+    """A region of a recorded allocation. Its address counts from the start of that."""
+
+    __slots__ = ("allocation",)
+
+    def __init__(self, allocation: int, offset: int, layout: Layout) -> None:
+        super().__init__(offset, layout)
+        self.allocation = allocation
+
+
+R = TypeVar("R", bound=Extent)
+
+
+@dataclass(eq=False)
+class Work(Generic[R]):
+    """A command or a member of one. The first read of a loop or a branch is its condition."""
+
+    op: str
+    kind: Kind
+    site: Any
+    reads: Sequence[R]
+    writes: Sequence[R]
+    plan: Any = None
+    words: Sequence[int] = ()
+    nets: "Sequence[Sequence[Work[R]]]" = field(default=())
+
+    def leaves(self) -> "Iterator[Work[R]]":
+        """Yield each simple command inside, once however often it is used."""
+        todo, seen = [self], {self}
+        while todo:
+            work = todo.pop()
+            if not work.nets:
+                yield work
+            fresh = dict.fromkeys(each for net in work.nets for each in net if each not in seen)
+            seen.update(fresh)
+            todo += fresh
+
+    @cached_property
+    def flow(self) -> tuple[list[R], list[R]]:
+        """The regions that it may read before writing them, and those that it always writes."""
+        if not self.nets:
+            return list(self.reads), list(self.writes)
+        needs: dict[R, None] = {}
+        sure = _Written[R]()
+        first, *others = self.nets
+        if self.kind == "if":
+            others.append(first)
+        else:
+            _follow(first, needs, sure, sure)
+        if self.kind != "net" and not sure.covers(self.reads[0]):
+            needs[self.reads[0]] = None
+        for net in others:
+            _follow(net, needs, sure, _Written())
+        return list(needs), list(sure)
+
+
+def _follow(
+    net: Sequence[Work[R]], needs: dict[R, None], before: "_Written[R]", written: "_Written[R]"
+) -> None:
+    for work in net:
+        reads, writes = work.flow
+        needs.update((r, None) for r in reads if not (before.covers(r) or written.covers(r)))
+        for region in writes:
+            written.add(region)
+
+
+class _Written(Generic[R]):
+    def __init__(self) -> None:
+        self._regions: dict[Hashable, Atlas[R]] = {}
+
+    def __iter__(self) -> Iterator[R]:
+        return (region for atlas in self._regions.values() for region in atlas)
+
+    def add(self, region: R) -> None:
+        if not self.covers(region):
+            self._regions.setdefault(region.allocation, Atlas()).add(region)  # type: ignore[attr-defined]
+
+    def covers(self, region: R) -> bool:
+        if not region.layout.size:
+            return True
+        atlas = self._regions.get(region.allocation)  # type: ignore[attr-defined]
+        return atlas is not None and any(near.covers(region) for near in atlas.overlapping(region))
+
+
+def _between(start: int, end: int) -> Runs:
+    return Runs(np.array([start], np.int64), np.array([end], np.int64))
+
+
+_ALL = _between(0, 1 << 62)
+
+
+class Coverage:
+    """A set of the bytes of one allocation, at first empty."""
+
+    __slots__ = ("_gaps",)
+
+    def __init__(self) -> None:
+        self._gaps = _ALL
+
+    def gaps(self, region: Extent) -> Runs | None:
+        """Return the bytes of a region that are not in the set, if there are any."""
+        if not region.layout.size:
+            return None
+        # Listing the runs of a strided region is dear, and mostly its whole span is covered.
+        first = np.searchsorted(self._gaps.ends, region.start, side="right")
+        if first == len(self._gaps.ends) or self._gaps.starts[first] >= region.end:
+            return None
+        return _runs(region) & self._gaps or None
+
+    def meets(self, region: Extent) -> bool:
+        """Whether any byte of a region is in the set."""
+        return (
+            self._gaps is not _ALL and region.layout.size > 0 and bool(_runs(region) - self._gaps)
+        )
+
+    def add(self, region: Extent) -> None:
+        """Put a region's bytes in."""
+        if gaps := self.gaps(region):
+            self._gaps -= gaps
+
+    def remove(self, region: Extent) -> None:
+        """Take a region's bytes out."""
+        if region.layout.size:
+            self._gaps = _ALL - (_ALL - self._gaps - _runs(region))
+
+
+def _runs(region: Extent) -> Runs:
+    return _between(region.start, region.end) if region.layout.dense else Runs.of(region)
