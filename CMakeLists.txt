@@ -13,6 +13,11 @@ find_package(Threads REQUIRED)
 # or the floating-point flags, and saying so is what lets selections between floats vectorise.
 add_compile_options(
   -fno-fast-math -ffp-contract=off -fno-trapping-math -fno-math-errno -fno-strict-aliasing)
+set(warnings -Wall -Wextra)
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  # Some conversions have no vector form, and `&` on truth values avoids a branch on purpose.
+  list(APPEND warnings -Wno-pass-failed -Wno-bitwise-instead-of-logical)
+endif()
 if(SRT_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=${SRT_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${SRT_SANITIZE})
@@ -22,14 +27,14 @@ file(GLOB core_sources CONFIGURE_DEPENDS kernels/cpu/*.cpp streamrt/backends/cpu
 list(FILTER core_sources EXCLUDE REGEX "bindings\\.cpp$")
 add_library(core STATIC ${core_sources})
 target_include_directories(core PUBLIC kernels/cpu streamrt/backends/cpu/native)
-target_compile_options(core PRIVATE -Wall -Wextra $<$<CONFIG:Release>:-O2>)
+target_compile_options(core PRIVATE ${warnings} $<$<CONFIG:Release>:-O2>)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 file(GLOB row_sources CONFIGURE_DEPENDS kernels/cpu/rows/*.cpp)
 function(add_instruction_set name)
   add_library(${name} OBJECT ${row_sources})
   target_compile_definitions(${name} PRIVATE SRT_ISA=${name})
-  target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
+  target_compile_options(${name} PRIVATE ${warnings} ${ARGN})
   if(NOT SRT_SANITIZE)
     # -O3 would peel and clone loops that are already in their best shape.
     target_compile_options(${name} PRIVATE -O2 -ftree-vectorize

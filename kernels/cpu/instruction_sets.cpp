@@ -4,9 +4,15 @@
 
 namespace srt::cpu {
 
-namespace baseline { extern const InstructionSet table; }
-namespace avx2 { extern const InstructionSet table; }
-namespace avx512 { extern const InstructionSet table; }
+namespace baseline {
+extern const InstructionSet table;
+}
+namespace avx2 {
+extern const InstructionSet table;
+}
+namespace avx512 {
+extern const InstructionSet table;
+}
 
 std::vector<const InstructionSet*> instruction_sets() {
     std::vector<const InstructionSet*> sets{&baseline::table};

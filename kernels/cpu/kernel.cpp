@@ -30,7 +30,7 @@ public:
     void run_items(const uint64* words, uint64*, int64 first, int64 end) const override {
         const int64 start = first * item_bytes, length = std::min(end * item_bytes, bytes_) - start;
         char *source = address(words[0]) + start, *target = address(words[1]) + start;
-        if (traffic < streaming_traffic) {
+        if (bytes_ < streaming_bytes) {
             std::memmove(target, source, length);
         } else {
             call(isa_.stream(1), {target, 0, 1}, {source, 0, 1}, length);

@@ -65,8 +65,8 @@ KernelPtr make_copy(const InstructionSet&, int64 bytes);
 
 // Bytes that a core moves in a nanosecond, to or from its second-level cache.
 constexpr double cache_speed = 64;
-// From this much traffic on, an output would leave the caches before anyone read it.
-constexpr double streaming_traffic = 32 << 20;
+// An output of this size would leave the caches before anyone read it.
+constexpr int64 streaming_bytes = 16 << 20;
 
 inline int64 divide_up(int64 a, int64 b) { return (a + b - 1) / b; }
 inline int64 round_up(int64 a, int64 b) { return divide_up(a, b) * b; }

@@ -29,7 +29,7 @@ void check(const MapSpec& spec) {
     }
     int known = int(spec.inputs.size());
     for (const Step& step : spec.steps) {
-        const size_t arity = step.op == Op::gradient                            ? 3
+        const size_t arity = step.op == Op::gradient                             ? 3
                              : step.op == Op::cast || step.op == Op::logical_not ? 1
                                                                                  : 2;
         const bool variadic = step.op == Op::maximum || step.op == Op::minimum;
@@ -61,35 +61,27 @@ public:
         int64 element_bytes = 0;
         const auto add_operand = [&](DType dtype, bool in_memory) {
             const size_t i = operands_.size();
-            const int64 step = geometry_.columns.length == 1 ? size_of(dtype) : geometry_.columns.strides[i];
+            const int64 step =
+                geometry_.columns.length == 1 ? size_of(dtype) : geometry_.columns.strides[i];
             operands_.push_back({geometry_.rows.strides[i], step, in_memory});
             if (in_memory) element_bytes += size_of(dtype);
         };
         for (const Input& input : spec.inputs) add_operand(input.dtype, input.strides.has_value());
-        for (const Output& output : spec.outputs) add_operand(dtype_of(spec, output.value), !output.fold);
+        for (const Output& output : spec.outputs)
+            add_operand(dtype_of(spec, output.value), !output.fold);
         word_count = int(operands_.size());
         state_size = int64(accumulators_.size());
         traffic = elements * double(element_bytes);
 
-        usual_ = compile(isa, spec, geometry_, Stores::direct);
-        if (!usual_.hazards.empty()) in_place_ = compile(isa, spec, geometry_, Stores::deferred);
-        if (traffic >= streaming_traffic && !geometry_.transposed) {
-            Listing streaming = compile(isa, spec, geometry_, Stores::streaming);
-            if (streaming.streams) {
-                // An output that is also an input is in the cache already.
-                if (usual_.hazards.empty()) in_place_ = std::move(usual_);
-                usual_ = std::move(streaming);
-                for (int output = int(spec.inputs.size()); output < word_count; ++output) {
-                    for (int input = 0; input < int(spec.inputs.size()); ++input) {
-                        usual_.hazards.emplace_back(input, output);
-                    }
-                }
-            }
-        }
-        int widest_output = 1;
+        int widest_output = 0;
         for (const Output& output : spec.outputs) {
             if (!output.fold) widest_output = std::max(widest_output, size_of(output.dtype));
         }
+
+        usual_ = compile(isa, spec, geometry_, Stores::direct);
+        if (!usual_.hazards.empty()) in_place_ = compile(isa, spec, geometry_, Stores::deferred);
+        if (elements * widest_output >= streaming_bytes && !geometry_.transposed)
+            try_streaming(spec);
         choose_tiles(element_bytes, widest_output);
         const double calls = double(usual_.each_tile.size());
         const double rows = elements / double(geometry_.columns.length);
@@ -141,6 +133,18 @@ private:
         bool in_memory;  // Otherwise a scalar or a fold.
     };
 
+    void try_streaming(const MapSpec& spec) {
+        Listing streaming = compile(isa_, spec, geometry_, Stores::streaming);
+        if (!streaming.streams) return;
+        if (usual_.hazards.empty()) in_place_ = std::move(usual_);
+        usual_ = std::move(streaming);
+        // An output that is also an input is in the cache already, so it should not stream.
+        const int inputs = int(spec.inputs.size());
+        for (int output = inputs; output < word_count; ++output) {
+            for (int input = 0; input < inputs; ++input) usual_.hazards.emplace_back(input, output);
+        }
+    }
+
     void choose_tiles(int64 element_bytes, int64 widest_output) {
         const auto bytes = [](const Listing& listing) {
             int64 sum = 0;
@@ -169,7 +173,8 @@ private:
         items_across_ = divide_up(width, tile_width_);
         items = items_per_plane_ = items_across_ * divide_up(height, item_height_);
         for (const Axis& axis : geometry_.outer) items *= axis.length;
-        one_call_ = lone && accumulators_.empty() && geometry_.outer.empty() && width * height <= area;
+        one_call_ =
+            lone && accumulators_.empty() && geometry_.outer.empty() && width * height <= area;
     }
 
     const Listing& listing_for(const uint64* words) const {
@@ -186,14 +191,16 @@ private:
             merged = seen;
             call(accumulators_[index].merge.along, {bytes_of(&merged), 0, 0},
                  {bytes_of(&results[index]), 0, 0}, 1);
-        } while (merged != seen && !__atomic_compare_exchange_n(&state[index], &seen, merged, true,
-                                                                __ATOMIC_RELAXED, __ATOMIC_RELAXED));
+        } while (merged != seen &&
+                 !__atomic_compare_exchange_n(&state[index], &seen, merged, true, __ATOMIC_RELAXED,
+                                              __ATOMIC_RELAXED));
     }
 
     // Whether this thread has just decided one of `outputs`.
     bool decides(uint64 outputs, const uint64* results) const {
         for (const Accumulator& accumulator : accumulators_) {
-            if (*results++ == accumulator.decided && outputs >> accumulator.operand & 1) return true;
+            if (*results++ == accumulator.decided && outputs >> accumulator.operand & 1)
+                return true;
         }
         return false;
     }
@@ -202,7 +209,8 @@ private:
     void remember(int64 item) const {
         const int64 tile = items_across_ == 1 ? tile_height_ : 1;
         const int64 ahead = item - promising_item_.load(std::memory_order_relaxed);
-        if (ahead < 0 || ahead > tile) promising_item_.store(item - tile, std::memory_order_relaxed);
+        if (ahead < 0 || ahead > tile)
+            promising_item_.store(item - tile, std::memory_order_relaxed);
     }
 
     // Return those of `outputs` that more elements could still change.
@@ -214,7 +222,8 @@ private:
             if (results[i] == *accumulator.decided) {
                 if (state) __atomic_store_n(&state[i], results[i], __ATOMIC_RELAXED);
                 outputs &= ~bit;
-            } else if (state && __atomic_load_n(&state[i], __ATOMIC_RELAXED) == *accumulator.decided) {
+            } else if (state &&
+                       __atomic_load_n(&state[i], __ATOMIC_RELAXED) == *accumulator.decided) {
                 outputs &= ~bit;
             }
         }
@@ -238,7 +247,8 @@ private:
         return std::max(lone_area / tile_width_, tile_height_);
     }
 
-    void interpret(const uint64* words, uint64* results, uint64* state, int64 first, int64 end) const {
+    void interpret(const uint64* words, uint64* results, uint64* state, int64 first,
+                   int64 end) const {
         alignas(cache_line) char scratch[scratch_bytes];
         Rows slots[256];
         const Listing& listing = listing_for(words);
@@ -269,8 +279,8 @@ private:
         if (listing.streams) isa_.fence();
     }
 
-    void run_tiles(const Listing& listing, Rows* slots, char* const* origins, uint64* results, uint64* state, int64 item,
-                   int64 end) const {
+    void run_tiles(const Listing& listing, Rows* slots, char* const* origins, uint64* results,
+                   uint64* state, int64 item, int64 end) const {
         const int64 width = geometry_.columns.length, height = geometry_.rows.length;
         uint64 outputs = 0;
         for (const Instruction& instruction : listing.each_tile) outputs |= instruction.outputs;
@@ -312,7 +322,8 @@ private:
                          int64 height) {
         for (const Instruction& step : listing.each_tile) {
             if (!(step.outputs & outputs)) continue;
-            step.function(slots, step.args, step.flat ? width * height : width, step.flat ? 1 : height);
+            step.function(slots, step.args, step.flat ? width * height : width,
+                          step.flat ? 1 : height);
         }
     }
 

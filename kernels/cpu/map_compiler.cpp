@@ -13,13 +13,25 @@ Reduction plain(Reduction op) {
     return op == Reduction::any ? Reduction::max : op == Reduction::all ? Reduction::min : op;
 }
 
+// Return the same operator in terms of "less", turning its sources round if need be.
+Op without_greater(Op op, std::vector<int>& sources) {
+    if (op != Op::greater && op != Op::greater_equal) return op;
+    std::swap(sources[0], sources[1]);
+    return op == Op::greater ? Op::less : Op::less_equal;
+}
+
 // Works in two passes. The first emits calls on *places*, which are the operands and then as many
 // temporaries as it likes. The second lets temporaries that are never live together share a slot.
 class Compiler {
 public:
-    Compiler(const InstructionSet& isa, const MapSpec& spec, const Geometry& geometry, Stores stores)
-        : isa_(isa), spec_(spec), geometry_(geometry), stores_(stores),
-          inputs_(int(spec.inputs.size())), operands_(inputs_ + int(spec.outputs.size())),
+    Compiler(const InstructionSet& isa, const MapSpec& spec, const Geometry& geometry,
+             Stores stores)
+        : isa_(isa),
+          spec_(spec),
+          geometry_(geometry),
+          stores_(stores),
+          inputs_(int(spec.inputs.size())),
+          operands_(inputs_ + int(spec.outputs.size())),
           where_(spec.inputs.size() + spec.steps.size(), nowhere) {
         for (const Input& input : spec.inputs) places_.push_back({input.dtype});
         for (const Output& output : spec.outputs) {
@@ -69,9 +81,9 @@ private:
     // Whether row functions can use an operand where it lies.
     bool contiguous(int operand) const {
         const int64 size = size_at(operand);
-        return single() ||
-               (geometry_.columns.strides[operand] == size &&
-                (!geometry_.flat || geometry_.rows.strides[operand] == size * geometry_.columns.length));
+        return single() || (geometry_.columns.strides[operand] == size &&
+                            (!geometry_.flat ||
+                             geometry_.rows.strides[operand] == size * geometry_.columns.length));
     }
 
     template <class Test> bool every_axis(Test test) const {
@@ -124,36 +136,31 @@ private:
         std::vector<int> sources;
         for (int source : step.values) sources.push_back(read(source));
         const DType dtype = places_[sources[0]].dtype;
-        Op op = step.op;
+        Op op = without_greater(step.op, sources);
         switch (op) {
             case Op::cast: return emit(isa_.cast(step.dtype, dtype), Kind::other, result, sources);
-            case Op::greater:
-            case Op::greater_equal:
-                std::swap(sources[0], sources[1]);
-                op = op == Op::greater ? Op::less : Op::less_equal;
-                break;
             case Op::logical_not: sources[0] = convert(sources[0], DType::boolean); break;
             case Op::logical_and:
             case Op::logical_or:
                 for (int& source : sources) source = convert(source, DType::boolean);
                 op = op == Op::logical_or ? Op::maximum : Op::minimum;
-                return emit(isa_.extreme(op, DType::boolean, 2, false), Kind::repeatable, result, sources);
+                return emit(isa_.extreme(op, DType::boolean, 2, false), Kind::repeatable, result,
+                            sources);
             default: break;
         }
         return emit(isa_.elementwise(op, places_[sources[0]].dtype), Kind::other, result, sources);
     }
 
-    // Whether just one step uses a value, once, and no output does.
-    bool private_to_a_step(int value) const {
-        int64 uses = 0;
-        for (const Step& step : spec_.steps) uses += std::ranges::count(step.values, value);
-        return uses == 1 && std::ranges::count(spec_.outputs, value, &Output::value) == 0;
+    int64 uses(int value) const {
+        int64 count = std::ranges::count(spec_.outputs, value, &Output::value);
+        for (const Step& step : spec_.steps) count += std::ranges::count(step.values, value);
+        return count;
     }
 
     // Try to do maximum(minimum(...), bound), or its mirror image, in one call. That leaves the
     // call for the inner step unneeded.
     bool clamp(const Step& step, int value, int bound, int result) {
-        if (value < inputs_ || !private_to_a_step(value)) return false;
+        if (value < inputs_ || uses(value) > 1) return false;
         const Step& inner = spec_.steps[value - inputs_];
         const int arity = int(inner.values.size()) + 1;
         if (inner.op != (step.op == Op::maximum ? Op::minimum : Op::maximum)) return false;
@@ -175,7 +182,8 @@ private:
         std::vector<int> sources;
         const auto combine = [&](int into) {
             const int arity = int(sources.size());
-            return emit(isa_.extreme(step.op, step.dtype, arity, false), Kind::repeatable, into, sources);
+            return emit(isa_.extreme(step.op, step.dtype, arity, false), Kind::repeatable, into,
+                        sources);
         };
         for (int value : values) {
             if (sources.size() == max_arity) sources = {combine(temporary(step.dtype))};
@@ -184,8 +192,21 @@ private:
         return combine(result);
     }
 
+    // Try to do "any" of a comparison in one call, which writes no truth values.
+    bool search(int value, int operand) {
+        if (value < inputs_ || uses(value) > 1) return false;
+        const Step& step = spec_.steps[value - inputs_];
+        std::vector<int> sources;
+        for (int source : step.values) sources.push_back(read(source));
+        const Op op = without_greater(step.op, sources);
+        const RowFunction function = isa_.any_holds(op, places_[sources[0]].dtype);
+        if (function) emit(function, Kind::other, operand, sources);
+        return function != nullptr;
+    }
+
     void fold(int operand) {
         const Output& output = output_of(operand);
+        if (output.fold == Reduction::any && search(output.value, operand)) return;
         const Reduction op = plain(*output.fold);
         int source = read(output.value);
         if (!isa_.reducer(op, places_[source].dtype, output.dtype).along) {
@@ -212,7 +233,8 @@ private:
                 if (direct) continue;
             } else if (output.value < inputs_ && stores_ != Stores::direct) {
                 source = read(output.value);
-                if (source < operands_ && count > 1) source = move(temporary(places_[source].dtype), source);
+                if (source < operands_ && count > 1)
+                    source = move(temporary(places_[source].dtype), source);
             }
             pending.emplace_back(operand, source);
         }
@@ -232,7 +254,8 @@ private:
             places_[operand].outputs = 1ull << operand;
         }
         for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
-            for (int source : call->sources) places_[source].outputs |= places_[call->result].outputs;
+            for (int source : call->sources)
+                places_[source].outputs |= places_[call->result].outputs;
         }
         std::erase_if(calls_, [&](const Call& call) { return places_[call.result].outputs == 0; });
         for (int index = 0; index < int(calls_.size()); ++index) {
@@ -299,7 +322,8 @@ private:
 
     double cost_of(const Call& call) const {
         const int source = call.sources[0];
-        const double vectors = double(std::max(size_at(call.result), size_at(source))) / isa_.vector_bytes;
+        const double vectors =
+            double(std::max(size_at(call.result), size_at(source))) / isa_.vector_bytes;
         if (call.kind != Kind::move) {
             const bool halves = size_at(source) == 2 && places_[source].dtype >= DType::float16;
             return vectors * (halves ? 3 : 0.5);

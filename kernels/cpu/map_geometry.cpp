@@ -13,8 +13,10 @@ std::vector<Axis> axes_of(const MapSpec& spec) {
     for (size_t dim = 0; dim < spec.shape.size(); ++dim) {
         if (spec.shape[dim] == 1) continue;
         Axis& axis = axes.emplace_back(Axis{spec.shape[dim], {}});
-        for (const Input& in : spec.inputs) axis.strides.push_back(in.strides ? (*in.strides)[dim] : 0);
-        for (const Output& out : spec.outputs) axis.strides.push_back(out.fold ? 0 : out.strides[dim]);
+        for (const Input& in : spec.inputs)
+            axis.strides.push_back(in.strides ? (*in.strides)[dim] : 0);
+        for (const Output& out : spec.outputs)
+            axis.strides.push_back(out.fold ? 0 : out.strides[dim]);
     }
     return axes;
 }

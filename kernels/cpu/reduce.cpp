@@ -77,8 +77,11 @@ Axis locate(const std::vector<Axis>& axes, int64 point) {
 class Reduce final : public Kernel {
 public:
     Reduce(const InstructionSet& isa, const ReduceSpec& spec)
-        : isa_(isa), outputs_(int(spec.output_strides.size())), mean_(spec.op == Reduction::mean),
-          size_(size_of(spec.dtype)), result_size_(size_of(spec.result)) {
+        : isa_(isa),
+          outputs_(int(spec.output_strides.size())),
+          mean_(spec.op == Reduction::mean),
+          size_(size_of(spec.dtype)),
+          result_size_(size_of(spec.result)) {
         choose_functions(spec);
         choose_tiles(spec);
         word_count = 1 + outputs_;
@@ -99,7 +102,8 @@ public:
             accumulate(words, block, start, std::min(start + tiles_per_chunk_, tiles_), totals);
             if (chunks_ == 1) write(words, block, totals);
             for (int i = 0; i < outputs_ && chunks_ > 1; ++i) {
-                std::memcpy(partial(state, item, i), totals[i], length_of(block) * accumulator_size_);
+                std::memcpy(partial(state, item, i), totals[i],
+                            length_of(block) * accumulator_size_);
             }
         }
     }
@@ -152,7 +156,8 @@ private:
 
     void choose_tiles(const ReduceSpec& spec) {
         for (size_t i = 0; i < spec.kept.size(); ++i) {
-            kept_.push_back({spec.kept[i], spec.kept_strides[i],
+            kept_.push_back({spec.kept[i],
+                             spec.kept_strides[i],
                              {spec.output_strides.front()[i], spec.output_strides.back()[i]}});
         }
         for (size_t i = 0; i < spec.reduced.size(); ++i) {
@@ -197,8 +202,9 @@ private:
         // Merging is left to one thread, so a chunk must dwarf its accumulators.
         const int64 bytes = std::max(chunk_bytes, 256 * block_length_ * accumulator_size_);
         const int64 most_chunks = std::max<int64>(max_partials / (blocks_ * block_length_), 1);
-        tiles_per_chunk_ = std::max(divide_up(bytes, block_length_ * inner_tile_ * second_tile_ * size_),
-                                    divide_up(tiles_, most_chunks));
+        tiles_per_chunk_ =
+            std::max(divide_up(bytes, block_length_ * inner_tile_ * second_tile_ * size_),
+                     divide_up(tiles_, most_chunks));
         chunks_ = std::max<int64>(divide_up(tiles_, tiles_per_chunk_), 1);
     }
 
@@ -225,12 +231,14 @@ private:
         }
     }
 
-    void accumulate(const uint64* words, int64 block, int64 first, int64 end, Accumulators& totals) const {
+    void accumulate(const uint64* words, int64 block, int64 first, int64 end,
+                    Accumulators& totals) const {
         const int64 length = length_of(block);
         clear(totals, length);
         if (sums_floats_ && end - first > tiles_per_subtotal) {
             // At most `tiles_per_subtotal` parts, each of which is summed in the same way.
-            const int64 part = std::max(divide_up(end - first, tiles_per_subtotal), tiles_per_subtotal);
+            const int64 part =
+                std::max(divide_up(end - first, tiles_per_subtotal), tiles_per_subtotal);
             Accumulators subtotals;
             for (; first < end; first += part) {
                 accumulate(words, block, first, std::min(first + part, end), subtotals);
@@ -242,8 +250,8 @@ private:
         for (int64 tile = first; tile < end; ++tile) {
             const int64 inner = tile % inner_tiles_ * inner_tile_, rest = tile / inner_tiles_;
             const int64 second = rest % second_tiles_ * second_tile_;
-            char* data = address(words[0]) + origin + inner * inner_.stride + second * second_.stride +
-                         locate(reduced_, rest / second_tiles_).stride;
+            char* data = address(words[0]) + origin + inner * inner_.stride +
+                         second * second_.stride + locate(reduced_, rest / second_tiles_).stride;
             const int64 run = std::min(inner_tile_, inner_.length - inner);
             if (across_) {
                 fold({data, inner_.stride, block_axis_.stride}, length, run, totals);
@@ -276,7 +284,8 @@ private:
         const int64 pitch = block_axis_.length > 1 ? accumulator_size_ : 0;
         const Rows slots[] = {{totals[0], pitch, 0}, tile, {totals[1], pitch, 0}};
         if (across_) {
-            for (int i = 0; i < outputs_; ++i) call(reducers_[i].across, slots[2 * i], tile, width, height);
+            for (int i = 0; i < outputs_; ++i)
+                call(reducers_[i].across, slots[2 * i], tile, width, height);
         } else {
             static constexpr uint8 args[] = {0, 1, 2};
             reducers_[0].along(slots, args, width, height);
@@ -331,7 +340,8 @@ KernelPtr make_reduce(const InstructionSet& isa, const ReduceSpec& spec) {
             "a reduction has the wrong number of outputs");
     bool consistent = spec.kept.size() == spec.kept_strides.size() &&
                       spec.reduced.size() == spec.reduced_strides.size();
-    for (const Extents& strides : spec.output_strides) consistent &= strides.size() == spec.kept.size();
+    for (const Extents& strides : spec.output_strides)
+        consistent &= strides.size() == spec.kept.size();
     require(consistent, "a reduction has the wrong strides");
     for (int64 length : spec.kept) require(length > 0, "a reduction must have results");
     for (int64 length : spec.reduced) require(length >= 0, "a length cannot be negative");

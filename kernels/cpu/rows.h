@@ -10,6 +10,7 @@
 
 namespace srt::cpu {
 
+// clang-format off
 enum class DType : uint8 {
     boolean, int8, int16, int32, int64, uint8, uint16, uint32, uint64,
     float16, bfloat16, float32, float64,
@@ -20,6 +21,7 @@ enum class Op : uint8 {
     equal, not_equal, less, less_equal, greater, greater_equal,
     logical_and, logical_or, logical_not,
 };
+// clang-format on
 
 enum class Reduction : uint8 { min, max, minmax, sum, mean, any, all };
 
@@ -70,6 +72,8 @@ struct InstructionSet {
     RowFunction (*extreme)(Op, DType, int arity, bool clamped);
     // Gradient, arithmetic, equal, not_equal, less, less_equal, or logical_not of bool.
     RowFunction (*elementwise)(Op, DType);
+    // Set the one bool in `args[0]` if one of those four comparisons holds anywhere.
+    RowFunction (*any_holds)(Op, DType);
     RowFunction (*cast)(DType to, DType from);
     // Copy between any two layouts.
     RowFunction (*move)(int element_size);

@@ -44,8 +44,18 @@ struct Random {
     DType dtype() { return DType(below(13)); }
 
     Extents shape() {
-        return among<Extents>({{1}, {7}, {65}, {5000}, {60'001}, {3, 3}, {900, 3}, {3, 2500},
-                               {37, 41}, {130, 200}, {5, 17, 65}, {40, 2, 3}});
+        return among<Extents>({{1},
+                               {7},
+                               {65},
+                               {5000},
+                               {60'001},
+                               {3, 3},
+                               {900, 3},
+                               {3, 2500},
+                               {37, 41},
+                               {130, 200},
+                               {5, 17, 65},
+                               {40, 2, 3}});
     }
 
     std::mt19937_64 engine;
@@ -59,7 +69,8 @@ struct Array {
         strides.resize(shape.size());
         int64 span = size_of(dtype);
         for (int dim : order) {
-            const int64 step = random.among<int64>({1, 1, 1, 1, 1, 1, 1, -1, 2, 3, 4, !may_broadcast});
+            const int64 step =
+                random.among<int64>({1, 1, 1, 1, 1, 1, 1, -1, 2, 3, 4, !may_broadcast});
             strides[dim] = step * span;
             if (step < 0) offset += span * (shape[dim] - 1);
             span += std::abs(step) * span * (shape[dim] - 1);
@@ -116,7 +127,8 @@ void stress_map(const InstructionSet& isa, Queue& queue, Random& random) {
     // Only truth is folded from floats, because the payload of a NaN may depend on the split.
     const bool sums = dtype < DType::float16 && random.below(2);
     const DType folded = sums ? DType::int64 : DType::boolean;
-    const std::vector outputs{Array(random, spec.shape, dtype, false), Array(random, {1}, folded, false)};
+    const std::vector outputs{Array(random, spec.shape, dtype, false),
+                              Array(random, {1}, folded, false)};
     spec.outputs = {{value, outputs[0].strides, {}, dtype},
                     {value, {}, sums ? Reduction::sum : Reduction::any, folded}};
     compare(queue, make_map(isa, spec), {1, other.word(), source.word()}, outputs);
@@ -141,7 +153,8 @@ void stress_reduce(const InstructionSet& isa, Queue& queue, Random& random) {
     }
     std::vector<Array> outputs;
     for (int i = 0; i <= (spec.op == Reduction::minmax); ++i) {
-        spec.output_strides.push_back(outputs.emplace_back(random, spec.kept, spec.result, false).strides);
+        spec.output_strides.push_back(
+            outputs.emplace_back(random, spec.kept, spec.result, false).strides);
     }
     compare(queue, make_reduce(isa, spec), {source.word()}, outputs);
 }
@@ -163,8 +176,10 @@ void stress_planes(const InstructionSet& isa, Queue& queue, Random& random) {
 struct Counter {
     Counter(const InstructionSet& isa, int64 length) : values(length) {
         const DType dtype = DType::int64;
-        increment = make_map(isa, {{length}, {{dtype, Extents{8}}, {dtype, {}}},
-                                   {{Op::add, {0, 1}, dtype}}, {{2, {8}, {}, dtype}}});
+        increment = make_map(isa, {{length},
+                                   {{dtype, Extents{8}}, {dtype, {}}},
+                                   {{Op::add, {0, 1}, dtype}},
+                                   {{2, {8}, {}, dtype}}});
     }
 
     Words words() const { return {uint64(values.data()), 1, uint64(values.data())}; }

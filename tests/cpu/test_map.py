@@ -4,7 +4,7 @@ import pytest
 from streamrt._model import dtypes
 from streamrt._model.specs import Fold, Input, Map, Step, Store
 from tests.cpu.reference import assert_same, bits, cast, clean, evaluate, sample, scattered, wide
-from tests.cpu.rig import describe, wait
+from tests.cpu.rig import describe, wait, word
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -168,6 +168,41 @@ def test_a_decided_fold_still_stores_everything(isa_rig, place):
     isa_rig.run(Map(x.shape, (describe(x), describe(y)), steps, outputs), x, y, out, found)
     assert found[0]
     assert_same(out, y)
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+def test_any_finds_a_lone_comparison_wherever_it_has_moved(isa_rig, dtype):
+    rng, found = np.random.default_rng(0), np.zeros(1, bool)
+    usual_and_rare = {"equal": (0, 1, 1, 1), "not_equal": (1, 1, 0, 1), "less": (1, 1, 0, 1)}
+    usual_and_rare |= {"less_equal": (1, 0, 1, 1), "greater": (1, 1, 1, 0)}
+    for shape in [(3,), (67,), (9, 5), (300, 333)]:
+        for op, (*usual, x_rare, y_rare) in usual_and_rare.items():
+            x, y = (scattered(rng, np.full(shape, value, dtype)) for value in usual)
+            steps, outputs = (Step(op, (0, 1), dtypes.BOOL),), (Fold(2, "any", dtypes.BOOL),)
+            kernel = isa_rig.processor.find(Map(shape, (describe(x), describe(y)), steps, outputs))
+            for place in [x.size - 1, None, 0, x.size // 2, x.size // 3, None]:
+                x[...], y[...] = usual
+                if place is not None:
+                    x.flat[place], y.flat[place] = x_rare, y_rare
+                wait(isa_rig.queue, isa_rig.queue.launch(kernel, [word(a) for a in (x, y, found)]))
+                assert found[0] == (place is not None)
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+@pytest.mark.parametrize("ops", [("minimum", "maximum"), ("maximum", "minimum")], ids="-".join)
+def test_clamps_in_place(isa_rig, dtype, ops):
+    rng = np.random.default_rng(0)
+    for count in range(2, 10):
+        bound, *xs = inputs = [sample(rng, (131,), dtype) for _ in range(count + 1)]
+        expected = evaluate(ops[1], [bound, evaluate(ops[0], xs, dtype)], dtype)
+        steps = (
+            Step(ops[0], tuple(range(1, count + 1)), dtype),
+            Step(ops[1], (count + 1, 0), dtype),
+        )
+        out = inputs[count % 2]
+        spec = Map(out.shape, tuple(map(describe, inputs)), steps, (Store(count + 2, out.strides),))
+        isa_rig.run(spec, *inputs, out)
+        assert_same(out, expected)
 
 
 def test_outputs_too_large_for_the_cache(isa_rig):

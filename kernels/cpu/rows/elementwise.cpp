@@ -25,7 +25,51 @@ template <class Rule, class T> RowFunction arithmetic() {
     else return map_rows<Rule, T, T, 2>;
 }
 
+template <class Rule, class T>
+void search(const Rows* slots, const uint8* args, int64 width, int64 height) {
+    constexpr int64 lanes = (is_half<T> ? vector_bytes : load_bytes) / sizeof(T);
+    Rows left = slots[args[1]], right = slots[args[2]];
+    const auto holds = [&](int64 at) SRT_INLINE_LAMBDA {
+        return Rule::of(reinterpret_cast<T*>(left.data)[at], reinterpret_cast<T*>(right.data)[at]);
+    };
+    Bits<T> found = 0;
+    if (width < lanes) {
+        for (; height > 0; --height, left.data += left.pitch, right.data += right.pitch) {
+            for (int64 column = 0; column < width; ++column) {
+                found |= Bits<T>(holds(column));
+                asm volatile("");
+            }
+        }
+    } else {
+        alignas(vector_bytes) Bits<T> hits[lanes];
+        SRT_LANES
+        for (int64 lane = 0; lane < lanes; ++lane) hits[lane] = 0;
+        for (; height > 0; --height, left.data += left.pitch, right.data += right.pitch) {
+            for_vectors(width, lanes, lanes, [&](int64 start) SRT_INLINE_LAMBDA {
+                SRT_LANES
+                for (int64 lane = 0; lane < lanes; ++lane)
+                    hits[lane] |= -Bits<T>(holds(start + lane));
+            });
+        }
+        SRT_LANES
+        for (int64 lane = 0; lane < lanes; ++lane) found |= hits[lane];
+    }
+    if (found) *slots[args[0]].data = 1;
+}
+
 }  // namespace
+
+RowFunction any_holds(Op op, DType dtype) {
+    return with_type(dtype, [=]<class T>(T) -> RowFunction {
+        switch (op) {
+            case Op::equal: return search<Equal, Signless<T>>;
+            case Op::not_equal: return search<NotEqual, Signless<T>>;
+            case Op::less: return search<Less, T>;
+            case Op::less_equal: return search<LessEqual, T>;
+            default: return nullptr;
+        }
+    });
+}
 
 RowFunction elementwise(Op op, DType dtype) {
     return with_type(dtype, [=]<class T>(T) -> RowFunction {

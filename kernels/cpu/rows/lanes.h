@@ -4,12 +4,14 @@
 
 #include "../rows.h"
 
-// SRT_LANES marks a loop of constant length whose iterations are independent. It must reach the
-// vectoriser as a loop, because an unrolled one is often left scalar.
+// Both mark a loop whose iterations are independent. SRT_LANES is for one of constant length, which
+// must reach the vectoriser as a loop, because an unrolled one is often left scalar.
 #ifdef __clang__
+#define SRT_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
 #define SRT_LANES _Pragma("clang loop vectorize(assume_safety) interleave(disable) unroll(disable)")
 #else
-#define SRT_LANES _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#define SRT_INDEPENDENT _Pragma("GCC ivdep")
+#define SRT_LANES SRT_INDEPENDENT _Pragma("GCC unroll 1")
 #endif
 
 #define SRT_INLINE_LAMBDA __attribute__((always_inline))
@@ -18,6 +20,7 @@ namespace srt::cpu::SRT_ISA {
 
 RowFunction extreme(Op, DType, int arity, bool clamped);
 RowFunction elementwise(Op, DType);
+RowFunction any_holds(Op, DType);
 RowFunction cast_rows(DType to, DType from);
 RowFunction move(int element_size);
 RowFunction stream(int element_size);
@@ -86,6 +89,19 @@ template <int... I> struct Indices {};
 template <int Count, int... I> struct CountTo : CountTo<Count - 1, Count - 1, I...> {};
 template <int... I> struct CountTo<0, I...> { using Type = Indices<I...>; };
 
+// Cover a row of at least `lanes` elements with vectors, of which the last ends where the row does.
+// There is one call of `body`, so that it is compiled once.
+template <class Body>
+SRT_INLINE void for_vectors(int64 width, int64 lanes, int64 second, Body body) {
+    const int64 last = width - lanes;
+    for (int64 start = 0, next = second;; next += lanes) {
+        body(start);
+        if (__builtin_expect(next < last, true)) start = next;
+        else if (start != last) start = last;
+        else break;
+    }
+}
+
 template <class Rule, class Out, class In, bool Repeatable, int... I>
 SRT_INLINE void apply(const Rows* slots, const uint8* args, int64 width, int64 height,
                       Indices<I...>) {
@@ -106,17 +122,13 @@ SRT_INLINE void apply(const Rows* slots, const uint8* args, int64 width, int64 h
         }
         return;
     }
-    const int64 last = width - lanes;
     for (; height > 0; --height, out += out_pitch, ((in[I] += in_pitch[I]), ...)) {
         // Where vectors may overlap anyway, the second steps back to align the stores.
-        int64 next = Repeatable ? lanes - uint64(out) % vector_bytes / sizeof(Out) : lanes;
-        for (int64 start = 0;; next += lanes) {
+        const int64 second = Repeatable ? lanes - uint64(out) % vector_bytes / sizeof(Out) : lanes;
+        for_vectors(width, lanes, second, [&](int64 start) SRT_INLINE_LAMBDA {
             SRT_LANES
             for (int64 lane = 0; lane < lanes; ++lane) compute(start + lane);
-            if (__builtin_expect(next < last, true)) start = next;
-            else if (start != last) start = last;
-            else break;
-        }
+        });
     }
 }
 

@@ -61,14 +61,16 @@ void unpack(float* target, int64 count, const Planes& where) {
             Slice slice{};
             for (int bit = 0; bit < minimum(8, depth - lowest); ++bit) {
                 const uint8* plane = planes.data + (lowest + bit) * planes.pitch + start / 8;
-                for (int64 i = 0; 8 * i < length; ++i) slice.words[i] |= uint64(plane[i]) << 8 * bit;
+                for (int64 i = 0; 8 * i < length; ++i)
+                    slice.words[i] |= uint64(plane[i]) << 8 * bit;
             }
             for (uint64& word : slice.words) word = __builtin_bswap64(transpose_bits(word));
             for (int64 i = 0; i < group; ++i) codes[i] |= uint64(slice.bytes[i]) << lowest;
         }
         for (int64 i = 0; i < length; ++i) {
             const int64 size = int64(codes[i] & (sign - 1));
-            target[start + i] = dequantize(codes[i] & sign ? -size : size, planes.scale, planes.bias);
+            target[start + i] =
+                dequantize(codes[i] & sign ? -size : size, planes.scale, planes.bias);
         }
     }
 }

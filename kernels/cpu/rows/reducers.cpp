@@ -35,15 +35,14 @@ SRT_INLINE void find_extremes(T* least, T* most, Rows in, int64 width, int64 hei
         SRT_LANES
         for (int64 lane = 0; lane < lanes; ++lane) lows[lane] = low, highs[lane] = high;
         for (; height > 0; --height, in.data += in.pitch) {
-            int64 column = 0;
-            do {
-                const T* part = reinterpret_cast<T*>(in.data) + minimum(column, width - lanes);
+            for_vectors(width, lanes, lanes, [&](int64 start) SRT_INLINE_LAMBDA {
+                const T* part = reinterpret_cast<T*>(in.data) + start;
                 SRT_LANES
                 for (int64 lane = 0; lane < lanes; ++lane) {
                     if (Low) lows[lane] = minimum(lows[lane], to_key<false>(part[lane]));
                     if (High) highs[lane] = maximum(highs[lane], to_key<true>(part[lane]));
                 }
-            } while ((column += lanes) < width);
+            });
         }
         SRT_LANES
         for (int64 lane = 0; lane < lanes; ++lane) {
@@ -135,7 +134,7 @@ void across(const Rows* slots, const uint8* args, int64 width, int64 height) {
         return cast<Result>(reinterpret_cast<const T*>(in.data + row * in.pitch)[column]);
     };
     for (; height >= 4; height -= 4, in.data += 4 * in.pitch) {
-#pragma GCC ivdep
+        SRT_INDEPENDENT
         for (int64 i = 0; i < width; ++i) {
             const Result four =
                 Rule::of(Rule::of(at(0, i), at(1, i)), Rule::of(at(2, i), at(3, i)));
@@ -143,7 +142,7 @@ void across(const Rows* slots, const uint8* args, int64 width, int64 height) {
         }
     }
     for (; height > 0; --height, in.data += in.pitch) {
-#pragma GCC ivdep
+        SRT_INDEPENDENT
         for (int64 i = 0; i < width; ++i) results[i] = Rule::of(results[i], at(0, i));
     }
 }
@@ -181,7 +180,8 @@ Reducer reducer(Reduction op, DType source, DType accumulator) {
 }
 
 RowFunction minmax_along(DType dtype) {
-    return with_type(dtype, []<class T>(T) -> RowFunction { return extremes_along<true, true, T>; });
+    return with_type(dtype,
+                     []<class T>(T) -> RowFunction { return extremes_along<true, true, T>; });
 }
 
 }  // namespace srt::cpu::SRT_ISA

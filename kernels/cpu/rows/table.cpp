@@ -12,6 +12,7 @@ extern constinit const InstructionSet table{
     .vector_bytes = vector_bytes,
     .extreme = extreme,
     .elementwise = elementwise,
+    .any_holds = any_holds,
     .cast = cast_rows,
     .move = move,
     .stream = stream,

@@ -41,7 +41,8 @@ template <class Function> void without_gil(Function function) {
 
 // Specs
 
-template <class Enum> Enum parse(std::string_view name, std::initializer_list<std::string_view> names) {
+template <class Enum>
+Enum parse(std::string_view name, std::initializer_list<std::string_view> names) {
     const auto found = std::find(names.begin(), names.end(), name);
     if (found == names.end()) throw std::invalid_argument("unknown operator " + std::string(name));
     return Enum(found - names.begin());
@@ -101,9 +102,11 @@ void bind_kernels(nb::module_& module) {
         .def_ro("name", &InstructionSet::name)
         .def("map", map)
         .def("reduce", reduce)
-        .def("pack", [](const InstructionSet& isa, DType dtype, int64 count, int precision, bool is_signed) {
-            return KernelHandle{make_pack(isa, dtype, count, precision, is_signed)};
-        })
+        .def(
+            "pack",
+            [](const InstructionSet& isa, DType dtype, int64 count, int precision, bool is_signed) {
+                return KernelHandle{make_pack(isa, dtype, count, precision, is_signed)};
+            })
         .def("unpack", [](const InstructionSet& isa, int64 count, int precision, bool is_signed) {
             return KernelHandle{make_unpack(isa, count, precision, is_signed)};
         });
@@ -117,13 +120,11 @@ void bind_programs(nb::module_& module) {
     nb::class_<Self>(module, "Program")
         .def("__init__", [](Self* self, int64 blocks) { construct(self, blocks); })
         .def("enter", [](Self& self, int64 block) { self->enter(block); })
-        .def("invoke", [](Self& self, KernelHandle& kernel, const std::vector<uint64>& words) {
-            self->invoke(kernel.shared, words);
-        })
+        .def("invoke", [](Self& self, KernelHandle& kernel,
+                          const std::vector<uint64>& words) { self->invoke(kernel.shared, words); })
         .def("begin_loop", [](Self& self) { self->begin_loop(); })
-        .def("test_loop", [](Self& self, uint64 condition, uint64 max_rounds) {
-            self->test_loop(condition, max_rounds);
-        })
+        .def("test_loop", [](Self& self, uint64 condition,
+                             uint64 max_rounds) { self->test_loop(condition, max_rounds); })
         .def("begin_branch", [](Self& self, uint64 condition) { self->begin_branch(condition); })
         .def("otherwise", [](Self& self) { self->otherwise(); })
         .def("end", [](Self& self) { self->end(); });
@@ -133,8 +134,10 @@ void bind_programs(nb::module_& module) {
         .def("stop", [](Handle<Run>& self) { self->stop(); })
         .def("outcome", [](Handle<Run>& self) {
             constexpr const char* endings[] = {"finished", "stopped", "cut", "limit"};
-            const auto limit = self->ending == Ending::limit ? std::optional(self->limit) : std::nullopt;
-            return nb::make_tuple(endings[int(self->ending)], nb::tuple(nb::cast(self->entries)), limit);
+            const auto limit =
+                self->ending == Ending::limit ? std::optional(self->limit) : std::nullopt;
+            return nb::make_tuple(endings[int(self->ending)], nb::tuple(nb::cast(self->entries)),
+                                  limit);
         });
 }
 
@@ -157,9 +160,8 @@ uint64 launch(Handle<Queue>& self, KernelHandle& kernel, nb::handle given) {
 
 void bind_queues(nb::module_& module) {
     nb::class_<Handle<Pool>>(module, "Pool")
-        .def("__init__", [](Handle<Pool>* self, int threads) {
-            new (self) Handle<Pool>{Pool::start(threads)};
-        })
+        .def("__init__",
+             [](Handle<Pool>* self, int threads) { new (self) Handle<Pool>{Pool::start(threads)}; })
         .def("shutdown", [](Handle<Pool>& self) { self->shutdown(); });
 
     nb::class_<Handle<Mailbox>>(module, "Mailbox")
@@ -173,18 +175,18 @@ void bind_queues(nb::module_& module) {
 
     using Self = Handle<Queue>;
     nb::class_<Self>(module, "Queue")
-        .def("__init__", [](Self* self, Handle<Pool>& pool, int64 priority) {
-            construct(self, pool.shared, priority);
-        })
+        .def("__init__", [](Self* self, Handle<Pool>& pool,
+                            int64 priority) { construct(self, pool.shared, priority); })
         .def("launch", launch)
-        .def("copy", [](Self& self, const InstructionSet& isa, uint64 target, uint64 source, int64 bytes) {
-            const uint64 words[] = {source, target};
-            return self->launch(make_copy(isa, bytes), words);
-        })
-        .def("stamp", [](Self& self, Handle<Timestamp>& stamp) { return self->stamp(stamp.shared); })
-        .def("block", [](Self& self, Self& other, uint64 ticket) {
-            return self->block(other.shared, ticket);
-        })
+        .def("copy",
+             [](Self& self, const InstructionSet& isa, uint64 target, uint64 source, int64 bytes) {
+                 const uint64 words[] = {source, target};
+                 return self->launch(make_copy(isa, bytes), words);
+             })
+        .def("stamp",
+             [](Self& self, Handle<Timestamp>& stamp) { return self->stamp(stamp.shared); })
+        .def("block", [](Self& self, Self& other,
+                         uint64 ticket) { return self->block(other.shared, ticket); })
         .def("run", [](Self& self, Handle<Run>& run) { return self->run(run.shared); })
         .def("record", [](Self& self) { return self->record(); })
         .def("completed", [](Self& self) { return self->completed(); })

@@ -21,7 +21,8 @@ uint64 Memory::allocate(uint64 bytes) {
         if (bytes > capacity_ - used) return 0;
     } while (!used_.compare_exchange_weak(used, used + bytes));
     const int64 rounded = round_up(std::max<int64>(bytes, 1), alignment);
-    const uint64 start = bytes < large ? uint64(std::aligned_alloc(alignment, rounded)) : map(bytes);
+    const uint64 start =
+        bytes < large ? uint64(std::aligned_alloc(alignment, rounded)) : map(bytes);
     if (start == 0) used_ -= bytes;
     return start;
 }
@@ -40,7 +41,8 @@ uint64 Memory::map(uint64 bytes) {
     // Tensors that all began on a huge page would compete for the same sets of every cache.
     const uint64 offset = mappings_++ % 16 * (4096 + alignment);
     const uint64 length = whole_pages(offset + bytes);
-    void* mapped = mmap(nullptr, length + large, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    void* mapped =
+        mmap(nullptr, length + large, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (mapped == MAP_FAILED) return 0;
     const uint64 before = -uint64(mapped) % large, start = uint64(mapped) + before;
     if (before > 0) munmap(mapped, before);

@@ -140,7 +140,8 @@ void Worker::run_tasks() {
 
 void Worker::wait_for_work() {
     int64 since = 0;
-    for (int spins = 0; inbox_.load(std::memory_order_relaxed) == idle() && !pool.in_demand(); ++spins) {
+    for (int spins = 0; inbox_.load(std::memory_order_relaxed) == idle() && !pool.in_demand();
+         ++spins) {
         relax();
         if (spins % 16 != 0) continue;
         const int64 time = now();
@@ -167,7 +168,8 @@ void Worker::sleep() {
 
 std::shared_ptr<Pool> Pool::start(int threads) {
     require(threads > 0, "a pool needs at least one thread");
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+    [[maybe_unused]] static const int registered =
+        pthread_atfork(nullptr, nullptr, [] { ++forks; });
     auto pool = std::make_shared<Pool>();
     pool->generation_ = forks;
     for (int i = 0; i < threads; ++i) pool->workers_.push_back(std::make_unique<Worker>(*pool, i));

@@ -11,8 +11,9 @@ constexpr size_t max_spares = 16;
 
 void refuse_if_forked(const Pool& pool) {
     if (pool.forked()) {
-        throw std::runtime_error("this device was opened before a fork, and its threads stayed "
-                                 "in the parent; start processes with the 'spawn' method");
+        throw std::runtime_error(
+            "this device was opened before a fork, and its threads stayed "
+            "in the parent; start processes with the 'spawn' method");
     }
 }
 

@@ -22,7 +22,7 @@ Progress Split::lead(Worker& worker, const Kernel& kernel, const uint64* words) 
         recruit(worker);
         for (int share = 0;;) {
             exhausted_ = !run_piece(share);
-            if (exhausted_ || (steal_ && worker.should_yield(cost))) break;
+            if (exhausted_ || worker.should_yield(cost)) break;
             if (steal_) recruit(worker);
         }
         if (!dismiss()) return Progress::parked;
@@ -40,9 +40,11 @@ void Split::start(const Kernel& kernel, const uint64* words) {
     kernel_ = &kernel;
     words_ = words;
     state_ = storage_.data();
-    share_count_ = int(std::min({double(shares_.size()), double(items), kernel.cost / least_share}));
+    share_count_ =
+        int(std::min({double(shares_.size()), double(items), kernel.cost / least_share}));
     const int64 share_size = divide_up(items, share_count_);
-    const double pieces = std::min(kernel.cost / share_count_ / piece_cost + 0.5, double(share_size));
+    const double pieces =
+        std::min(kernel.cost / share_count_ / piece_cost + 0.5, double(share_size));
     piece_ = divide_up(share_size, std::max<int64>(int64(pieces), 1));
     steal_ = piece_ < share_size || kernel.cost > 2 * piece_cost * share_count_;
     for (int i = 0; i < share_count_; ++i) {

@@ -39,7 +39,7 @@ private:
     uint64* state_ = nullptr;
     int64 piece_ = 0;
     int share_count_ = 0;
-    bool steal_ = false;
+    bool steal_ = false;  // Shares have several pieces, so helpers look beyond their own.
 
     alignas(cache_line) Task& task_;
     Pool& pool_;
