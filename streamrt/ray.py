@@ -130,7 +130,7 @@ class _Actor:
             cause = error.cause  # the function's own, even if it is about another actor's death
             if not isinstance(cause, Exception):
                 raise
-            cause.add_note(f"In the actor:\n{error.traceback_str}")
+            cause.add_note(f"In the actor:\n{error}")
             raise cause from None
         except _DEATHS as error:
             raise ActorDiedError(f"its actor died: {error}") from error

@@ -9,7 +9,7 @@ import inspect
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,14 +80,11 @@ class Replica(Worker):
     def __init__(self, station: Station, device: Device) -> None:
         super().__init__(station)
         self._device = device
-        self._label = station.name
-        if len(self.stage.devices) > 1:
-            self._label += f".{len(station.workers) - 1}"
         self._inbox: deque[list[Item]] = deque()
         self._arrival = Bell(self.flow.loop)
         self._state: list[Any] = []
         self._last_turn: _Turn | None = None
-        self._last_work = Event()
+        self._last_work: Event | None = None
         self._origins: set[Device | None] = set()
         following = station.next
         self._hands_on_early = bool(following and following.stage.devices)
@@ -95,7 +92,7 @@ class Replica(Worker):
 
     def start(self, tasks: TaskGroup) -> None:
         """Start the task that sets the replica up."""
-        tasks.start_soon(self._main, tasks, name=f"streamrt stage {self._label}")
+        tasks.start_soon(self._main, tasks, name=f"streamrt stage {self.label}")
 
     def give(self, batch: list[Item]) -> None:
         """Queue a batch for the next free lane."""
@@ -115,12 +112,12 @@ class Replica(Worker):
         try:
             await self._device.prepare()
             if self.stage.setup:
-                async with Stream(self._device, name=f"{self._label} setup"):
+                async with Stream(self._device, name=f"{self.label} setup"):
                     state = await _call(self.stage.setup)
                 self._state = [state]
             lanes = [
                 [
-                    Stream(self._device, name=f"{self._label} {use} {x}")
+                    Stream(self._device, name=f"{self.label} {use} {x}")
                     for use in ("copy", "compute")
                 ]
                 for x in "ab"
@@ -131,7 +128,7 @@ class Replica(Worker):
                 return
             raise
         for copies, compute in lanes:
-            tasks.start_soon(self._serve, copies, compute, name=f"streamrt stage {self._label}")
+            tasks.start_soon(self._serve, copies, compute, name=f"streamrt stage {self.label}")
         self.flow.started(self)
 
     async def _serve(self, copies: Stream, compute: Stream) -> None:
@@ -171,8 +168,8 @@ class Replica(Worker):
         seconds = await self._finish(job)
         if before:
             await _passed(before.concluded)
-        for item, cause in job.failures.items():
-            self.flow.fail(self.station, [item], cause)
+        for item in job.failures:
+            self.flow.fail(self.station, [item], job.failures[item])
         completed = sum(item not in job.failures for item in job.outputs)
         for item in job.items:
             if item not in gone:
@@ -212,7 +209,8 @@ class Replica(Worker):
         if not (items := job.live()):
             return
         start, end = Event(timing=True), Event(timing=True)
-        self._last_work.block(job.compute)  # to the function, the two lanes are one stream
+        if self._last_work:
+            self._last_work.block(job.compute)  # to the function, the two lanes are one stream
         start.record(job.compute)
         try:
             with StreamGuard(job.compute):
@@ -281,16 +279,14 @@ async def _passed(flag: Flag) -> None:
 
 async def _drain_fully(stream: Stream) -> None:
     """Drain a stream and raise its first failure, leaving none behind for the next batch."""
-    failures = []
-    while True:
-        try:
-            await stream.drain()
-        except StreamError as error:
-            failures.append(error)
-        else:
-            break
-    if failures:
-        raise failures[0]
+    try:
+        await stream.drain()
+    except StreamError:
+        while True:
+            with suppress(StreamError):
+                await stream.drain()
+                break
+        raise
 
 
 def _cancelled() -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from abc import abstractmethod
+from contextlib import suppress
 from contextvars import copy_context
 from queue import SimpleQueue
 from time import perf_counter
@@ -12,6 +13,9 @@ from typing import Any
 from anyio.abc import TaskGroup
 from structlog.contextvars import bind_contextvars
 
+from streamrt._model.errors import StreamrtError
+from streamrt._runtime import tap
+from streamrt._runtime.stream import Stream
 from streamrt.pipeline._item import Item, labelled
 from streamrt.pipeline._stage import ASYNC_ON_HOST, split_batch
 from streamrt.pipeline._station import Station, Worker
@@ -24,12 +28,13 @@ class ThreadedWorker(Worker):
     def __init__(self, station: Station) -> None:
         super().__init__(station)
         self._inbox: SimpleQueue[list[Item] | None] = SimpleQueue()
+        self._marks: Stream | None = None
         self._exited = self.flow.loop.flag()
         # A daemon, so that a function that never returns cannot keep the program from exiting.
         self._thread = threading.Thread(
             target=copy_context().run,
             args=[self._main],
-            name=f"streamrt-stage-{station.name}",
+            name=f"streamrt-stage-{self.label}",
             daemon=True,
         )
 
@@ -56,7 +61,16 @@ class ThreadedWorker(Worker):
         try:
             self._serve()
         finally:
+            if self._marks:
+                self._marks.close()
             self.flow.loop.soon(self._exited.set)
+
+    def _mark(self, items: list[Item]) -> None:
+        """While a trace is being recorded, leave an event in it: this work is on no stream."""
+        if tap.observer:
+            with suppress(StreamrtError):  # a gap in the trace must not cost an item
+                self._marks = self._marks or Stream("cpu", name=f"{self.label} calls")
+                labelled(self.station.name, items, bool(self.stage.batch)).run(self._marks.record)
 
     @abstractmethod
     def _serve(self) -> None: ...
@@ -85,12 +99,14 @@ class HostWorker(ThreadedWorker):
         flow, station = self.flow, self.station
         seconds = None
         if live := [item for item in batch if not item.over]:
+            self._mark(live)
             start = perf_counter()
             try:
                 labelled(station.name, live, bool(self.stage.batch)).run(self._call, live, state)
             except BaseException as error:  # even SystemExit only fails the items
                 flow.fail(station, live, error)
             seconds = perf_counter() - start
+            self._mark(live)
         with flow.lock:
             completed = 0
             for item in batch:

@@ -44,6 +44,18 @@ class Item:
         value, self.value = self.value, None
         return value
 
+    def outcome(self) -> Any:
+        """Return the result or raise the error, and forget it.
+
+        An error's traceback leads back here, and that cycle would keep its frames' tensors alive.
+        """
+        if self.error is None:
+            return self.take()
+        try:
+            raise self.error
+        finally:
+            self.error = None
+
 
 def labelled(stage: str, items: Sequence[Item], batched: bool) -> Context:
     """Return the submitter's context variables, with the stage and item bound for structlog."""

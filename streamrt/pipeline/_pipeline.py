@@ -117,9 +117,7 @@ class Pipeline:
         except BaseException:
             flow.cancel(item)
             raise
-        if item.error:
-            raise item.error
-        return item.take()
+        return item.outcome()
 
     def map(
         self, source: Iterable[Any] | AsyncIterable[Any], *, return_exceptions: bool = False
@@ -143,8 +141,7 @@ class Pipeline:
 
 def _appetite(stage: Stage) -> int:
     """Return how many items give each of a stage's workers one batch to run and one to follow."""
-    replicas = stage.cluster.replicas if stage.cluster else len(stage.devices) or stage.workers
-    return 2 * replicas * (stage.batch or 1)
+    return 2 * stage.replicas * (stage.batch or 1)
 
 
 def _hire(flow: Flow) -> None:

@@ -135,6 +135,7 @@ class RemoteWorker(ThreadedWorker):
                 self.flow.fail(self.station, [item], error)
         if actor and values:
             items = list(values)
+            self._mark(items)
             try:
                 references = actor.send(self._labels(items), list(values.values()))
             except Exception as error:
@@ -177,6 +178,7 @@ class RemoteWorker(ThreadedWorker):
         else:
             for item, result in zip(items, results, strict=True):
                 item.value, item.deaths = result, 0
+        self._mark(items)
         completed = sum(not item.over for item in items)
         self._let_go(items)
         self.station.release(self, seconds, completed)

@@ -100,11 +100,12 @@ class Results:
         item = self._ready.popleft()
         self._taken += 1
         self._room.ring()
-        if item.error is None:
-            return item.take()
-        if self._return_exceptions and isinstance(item.error, StageError):
-            return item.error
-        raise item.error
+        try:
+            return item.outcome()
+        except StageError as error:
+            if self._return_exceptions:
+                return error
+            raise
 
     def _finished(self) -> bool:
         return self._left or (self._fed.is_set() and not self._flying)

@@ -87,6 +87,11 @@ class Stage:
         except (TypeError, ValueError) as error:
             raise type(error)(f"stage {self.name!r}: {error}") from None
 
+    @property
+    def replicas(self) -> int:
+        """How many threads, devices or actors run the stage."""
+        return self.cluster.replicas if self.cluster else len(self.devices) or self.workers
+
     def _check(self) -> None:
         if not (self.setup is None or callable(self.setup)):
             raise TypeError(f"setup must be a function, not {self.setup!r}")

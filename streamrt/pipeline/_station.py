@@ -34,6 +34,10 @@ class Worker(ABC):
         self.station = station
         self.flow = station.flow
         self.stage = station.stage
+        self.label = station.name
+        """The worker's name in traces."""
+        if self.stage.replicas > 1:
+            self.label += f".{len(station.workers)}"
         self.load = 0
         self.available = False
         station.workers.append(self)

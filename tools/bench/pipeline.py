@@ -20,8 +20,10 @@ LATENCY = 0.005
 
 def rows() -> Iterator[Race | Figure]:
     for loop, run, chain in ("trio", trio.run, trio_chain), ("asyncio", on_asyncio, asyncio_chain):
-        yield throughput(f"{loop}, host stages", run, on_host(dawdle))
-        yield throughput(f"{loop}, CPU device stages", run, on_devices(dawdle_on_stream))
+        yield throughput(f"{loop}, host stages", run, on_host(dawdle), sleep_alone)
+        yield throughput(
+            f"{loop}, CPU device stages", run, on_devices(dawdle_on_stream), call_alone
+        )
         count = 2000
         yield race(
             f"overhead per item and stage, {loop}",
@@ -74,13 +76,32 @@ async def through(stages, items) -> Timed:
         return Timed(time.perf_counter() - start, collected)
 
 
-def throughput(name, run, stages) -> Figure:
-    """The ideal is one item for each nominal latency, once the pipeline has filled."""
+def sleep_alone(count):
+    for _ in range(count):
+        time.sleep(LATENCY)
+
+
+def call_alone(count):
+    stream = srt.Stream("cpu")
+    for _ in range(count):
+        stream.call(time.sleep, LATENCY)
+    stream.synchronize()
+
+
+def throughput(name, run, stages, alone) -> Figure:
+    """The ideal is the pace of one stage's work done back to back, with no pipeline around it.
+
+    It is measured beside each run, because a sleep overshoots by an amount that varies with load.
+    """
     items = [np.zeros(16, np.float32)] * 200
-    seconds = np.median([run(through, stages, items).seconds for _ in range(3)])
-    ideal = (len(items) + STAGES - 1) * LATENCY
+    shares = []
+    for _ in range(3):
+        start = time.perf_counter()
+        alone(len(items) + STAGES - 1)  # the last item leaves that many steps after the first came
+        ideal = time.perf_counter() - start
+        shares.append(100 * ideal / run(through, stages, items).seconds)
     title = f"{STAGES} stages of {LATENCY * 1e3:g} ms, {name}"
-    return Figure(title, 100 * ideal / seconds, "% of ideal throughput", at_least=90)
+    return Figure(title, float(np.median(shares)), "% of ideal throughput", at_least=90)
 
 
 async def trio_chain(items) -> Timed:

@@ -1,0 +1,79 @@
+"""Where the time is said to have gone. A clock that the test moves makes the figures exact."""
+
+import pytest
+
+import streamrt as srt
+from streamrt.pipeline import _flow, _host, _item, _statistics
+from tests.pipeline.rig import Turnstile, collect, plus_one, rows, same
+from tests.support import background, eventually, explode
+
+
+class Clock:
+    now = 1.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    for module in (_flow, _host, _item, _statistics):
+        monkeypatch.setattr(module, "perf_counter", clock)
+    return clock
+
+
+def times(statistics):
+    return [(stage.busy, stage.starved, stage.blocked) for stage in statistics.stages]
+
+
+def test_stages_before_the_bottleneck_are_blocked_and_those_after_it_starved(run, clock):
+    async def main():
+        gate = Turnstile()
+        pipe = srt.Pipeline(srt.Stage(same), srt.Stage(gate), srt.Stage(same), max_in_flight=2)
+        async with pipe:
+            assert pipe.statistics().bottleneck is None
+            clock.now += 2
+            async with background(collect, pipe, range(4)) as done:
+                await eventually(lambda: gate.seen and pipe.statistics().stages[1].queued)
+                clock.now += 8
+                gate.open()
+                await eventually(lambda: done)
+        clock.now += 100
+        return pipe.statistics()
+
+    statistics = run(main)
+    assert times(statistics) == [(0, 2, 8), (8, 2, 0), (0, 10, 0)]
+    assert [stage.name for stage in statistics.stages] == ["same[0]", "turnstile", "same[2]"]
+    assert (statistics.bottleneck, statistics.elapsed, statistics.completed) == ("turnstile", 10, 4)
+    latency = statistics.stages[1].latency
+    assert latency.p50 == 0 < latency.p90 < latency.p99 <= 8
+    assert statistics.latency.p99 == 8
+    assert str(statistics).splitlines()[2].split()[:7] == "turnstile 1 4 0 80% 20% 0%".split()  # noqa: SIM905
+
+
+def test_a_slow_consumer_blocks_every_stage(run, clock):
+    async def main():
+        pipe = srt.Pipeline(srt.Stage(same, workers=3), srt.Stage(same), max_in_flight=2)
+        async with pipe, pipe.map(range(9)):
+            await eventually(lambda: pipe.statistics().completed == 2)
+            clock.now += 5
+            assert times(pipe.statistics()) == [(0, 0, 5)] * 2
+
+    run(main)
+
+
+def test_items_are_counted_where_they_fail_and_devices_time_themselves(run, device):
+    async def main():
+        picky = srt.Stage(lambda x: x if x[0] else explode())
+        async with srt.Pipeline(picky, srt.Stage(plus_one, on=[device, device])) as pipe:
+            await collect(pipe, rows(5), return_exceptions=True)
+        return pipe.statistics()
+
+    statistics = run(main)
+    assert [(s.replicas, s.completed, s.failed) for s in statistics.stages] == [
+        (1, 4, 1),
+        (2, 4, 0),
+    ]
+    assert 0 < statistics.stages[1].busy <= statistics.elapsed
+    assert statistics.stages[1].latency.p50 > 0
