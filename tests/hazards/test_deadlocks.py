@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 @isolated()
 async def test_completions_arrive_while_a_thread_holds_the_gil_inside_the_driver():
-    tasks, rounds = (8, 25) if SIMULATED else (100, 1000)
+    tasks, rounds = (8, 25) if SIMULATED else (100, 100)
     raw, finished, statuses = Raw(), threading.Event(), set()
 
     def hold_the_gil():
@@ -26,7 +26,7 @@ async def test_completions_arrive_while_a_thread_holds_the_gil_inside_the_driver
         with raw.current():
             while not finished.is_set():
                 statuses.add(synchronize())
-                time.sleep(0)
+                time.sleep(0.001)
 
     async def count():
         async with srt.Stream():

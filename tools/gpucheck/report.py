@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tools.gpucheck.steps import Result, Step
 
-_MOST_LINES = 600
+_MOST_LINES = 3000
 
 SIMULATED = (
     "**The driver was simulated.** This run shows that the check itself works. It says nothing "
@@ -28,11 +28,12 @@ def render(steps: Sequence[Step], results: Sequence[Result], *, simulated: bool)
 
 
 def last_line(result: Result) -> str:
-    return result.output.strip().rpartition("\n")[2].strip("=! ")[:200]
+    text = result.output.strip() or result.errors.strip()
+    return text.rpartition("\n")[2].strip("=! ")[:200]
 
 
 def _body(result: Result) -> str:
-    lines = result.output.strip().splitlines()
+    lines = f"{result.output}\n{result.errors}".strip().splitlines()
     if (excess := len(lines) - _MOST_LINES) > 0:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = [f"[{excess} lines left out]"]
     table = [line for line in lines if result.step.markdown and line.startswith("|")]

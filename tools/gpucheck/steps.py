@@ -32,6 +32,7 @@ class Result:
     verdict: Literal["passed", "failed", "timed out", "skipped"]
     seconds: float
     output: str
+    errors: str = ""
 
     @property
     def bad(self) -> bool:
@@ -54,16 +55,19 @@ def run_all(
 
 def _run(step: Step, limit: float, folder: Path, env: Mapping[str, str]) -> Result:
     start = time.monotonic()
-    # A file, because a pipe stays open for as long as any descendant lives.
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+    # Files, because a pipe stays open for as long as any descendant lives.
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as output,
+        tempfile.TemporaryFile("w+", errors="replace") as errors,
+    ):
         try:
             process = subprocess.Popen(
                 step.command,
                 cwd=folder,
                 env=env,
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=output,
+                stderr=errors,
                 process_group=0,
             )
         except OSError as error:
@@ -76,8 +80,9 @@ def _run(step: Step, limit: float, folder: Path, env: Mapping[str, str]) -> Resu
             _signal(process, signal.SIGINT, grace / 2)
         finally:
             _signal(process, signal.SIGKILL, grace / 2)
-        log.seek(0)
-        return Result(step, verdict, time.monotonic() - start, log.read())
+        output.seek(0)
+        errors.seek(0)
+        return Result(step, verdict, time.monotonic() - start, output.read(), errors.read())
 
 
 def _signal(process: subprocess.Popen[bytes], number: int, patience: float) -> None:
