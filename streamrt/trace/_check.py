@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from streamrt._model.atlas import Atlas
-from streamrt._model.extent import Extent
 from streamrt._model.layout import Layout
 from streamrt.trace import _records as rec
 from streamrt.trace._order import Horizon, Order
 from streamrt.trace._reader import PathLike, Progress, Reader
 from streamrt.trace._recording import Mention, mention
+from streamrt.trace._work import View
 
 MAX_FINDINGS = 10_000
 
@@ -69,7 +69,7 @@ _Latest: TypeAlias = dict[int, rec.Command]
 """The last command of each stream, the most recent one last."""
 
 
-class _Region(Extent):
+class _Region(View):
     """One view's history.
 
     `reads` and `writes` lose a command once a later write that covers it follows it: whatever
@@ -79,8 +79,8 @@ class _Region(Extent):
 
     __slots__ = ("past", "reads", "writes")
 
-    def __init__(self, offset: int, layout: Layout) -> None:
-        super().__init__(offset, layout)
+    def __init__(self, allocation: int, offset: int, layout: Layout) -> None:
+        super().__init__(allocation, offset, layout)
         self.reads: _Latest = {}
         self.writes: _Latest = {}
         self.past: dict[tuple[int, bool], _Latest] = {}
@@ -189,7 +189,7 @@ class _Checker:
             if memory.imported is not None:
                 address += self._reader.allocations[ref[0]].address or 0
                 memory.imported.setdefault(ref[0], []).append(ref)
-            region = memory.regions[ref] = _Region(address, layout)
+            region = memory.regions[ref] = _Region(ref[0], address, layout)
             if memory.all is not None:
                 memory.all.add(region)
         if memory.owner != stream:

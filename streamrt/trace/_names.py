@@ -50,12 +50,16 @@ def plain(value: object, depth: int = 3) -> Any:
         return f"<{type(value).__name__}>"
 
 
+def _layout_record(number: int, layout: Layout) -> rec.Layout:
+    return rec.Layout(number, layout.dtype.name, layout.shape, layout.strides)
+
+
 class Names:
     """Appends definitions to `out`. Streams and allocations keep their numbers in every part."""
 
     def __init__(self, out: list[Any], wholes: dict[Allocation, Region], values: bool) -> None:
         self.streams: dict[Line, rec.Stream] = {}
-        self.allocations: dict[Allocation, tuple[int, Region]] = {}
+        self.allocations: dict[Allocation, rec.Alloc] = {}
         self._out = out
         self._wholes = wholes
         self._values = values
@@ -155,20 +159,24 @@ class Names:
 
     def _layout(self, layout: Layout) -> int:
         number = self._layouts[layout] = self._next(rec.Layout)
-        self._out.append(rec.Layout(number, layout.dtype.name, layout.shape, layout.strides))
+        self._out.append(_layout_record(number, layout))
         return number
 
     def place(self, allocation: Allocation) -> tuple[int, int]:
         """Define an allocation, and return its number and its first address."""
-        if (known := self.allocations.get(allocation)) is None:
-            whole = allocation.whole or self._wholes[allocation]
-            known = self.allocations[allocation] = self._next(rec.Alloc), whole
-        number, whole = known
-        layout = self._layouts.get(whole.layout) or self._layout(whole.layout)
-        size, device = whole.end - whole.start, str(whole.device)
-        address = whole.start if is_foreign(allocation) else None
-        self._out.append(rec.Alloc(number, device, size, layout, address))
-        place = self._places[allocation] = number, whole.start
+        whole = self._wholes[allocation]
+        if record := self.allocations.get(allocation):
+            self._out.append(_layout_record(record.layout, whole.layout))
+        else:
+            record = self.allocations[allocation] = rec.Alloc(
+                self._next(rec.Alloc),
+                str(whole.device),
+                whole.end - whole.start,
+                self._layouts.get(whole.layout) or self._layout(whole.layout),
+                whole.start if is_foreign(allocation) else None,
+            )
+        self._out.append(record)
+        place = self._places[allocation] = record.id, whole.start
         return place
 
     def free(self, allocation: Allocation) -> None:
@@ -176,7 +184,7 @@ class Names:
         del self._wholes[allocation]
         self._places.pop(allocation, None)
         if known := self.allocations.pop(allocation, None):
-            self._out.append(rec.Free(known[0]))
+            self._out.append(rec.Free(known.id))
 
     def regions(self, regions: Sequence[Region]) -> tuple[rec.Ref, ...]:
         """Return references to regions."""

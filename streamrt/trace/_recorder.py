@@ -26,7 +26,7 @@ from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._support import log
 from streamrt.trace._describe import describe
-from streamrt.trace._imports import Imports
+from streamrt.trace._ledger import Ledger
 from streamrt.trace._logfile import MIN_BYTES, LogFile
 from streamrt.trace._reader import PathLike
 from streamrt.trace._scribe import Ending, Note, Scribe
@@ -73,7 +73,7 @@ class Recorder:
         try:
             self._store = Store(folder_of(self._path)) if values else None
             self._scribe = Scribe(self._log, self._store)
-            self._imports = Imports(self.freed, self._scribe.wholes)
+            self._ledger = Ledger(self._scribe.wholes, self.freed)
             with lock:
                 self._refuse_second()
                 tap.observer = self
@@ -163,14 +163,14 @@ class Recorder:
             line.reached(line.ticket).subscribe(lambda: moments.append(monotonic()))
         else:
             line.ticket = stamp.ticket = end.ticket  # type: ignore[union-attr]
-        self._imports.see((*reads, *writes))
+        self._ledger.see((*reads, *writes))
         times = self._submitted, self._start, end
         note = stamp, plan, reads, writes, times, _task(), copy_context()
         self._notes.append((self._scribe.launch, note))
 
     def enqueued(self, job: Job, asked: int) -> Timer:
         work = describe(job.command)
-        self._imports.see((*work.reads, *work.writes))
+        self._ledger.see((*work.reads, *work.writes))
         if self._store and (work.reads or work.writes):
             timer: Timer = Sampler(job, work, self._store, self._scribe.written, self._give_up)
         else:
@@ -180,7 +180,7 @@ class Recorder:
 
     def reading(self, region: Region) -> bool:
         if not self._store:
-            self._imports.see((region,))
+            self._ledger.see((region,))
             self._note(self._scribe.read, region, monotonic(), caller())
         return not self._store
 
@@ -197,9 +197,9 @@ class Recorder:
 
     def freed(self, whole: Region) -> None:
         allocation, scribe = whole.allocation, self._scribe
-        scribe.wholes[allocation] = whole
-        scribe.written.pop(allocation, None)
-        self._notes.append((scribe.free, (allocation,)))
+        if allocation in scribe.wholes:
+            scribe.written.pop(allocation, None)
+            self._notes.append((scribe.free, (allocation,)))
 
 
 def _leave_to_parent() -> None:

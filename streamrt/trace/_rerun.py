@@ -89,7 +89,7 @@ class Rerun:
                     uses[number] -= 1
                     if not uses[number]:
                         self._retire(number)
-                if progress and not count % 64:
+                if progress and not count % 16:
                     progress(count / len(trace.commands))
         return self
 
@@ -237,20 +237,23 @@ class Rerun:
         else:
             clean = clean and any(not machine.lacking([view]) for view in work.reads)
             self._take_outputs(command, work, values)
+            # Of an operator that is unknown here, there may be a digest and no output.
+            kept = {at: each for at, each in values.digests.items() if at in values.outputs}
+            values = rec.Values(outputs=values.outputs, digests=kept)
         self._dump("out", work.writes)
 
         views = work.reads if work.kind == "download" else work.writes
         places = values.digests if self._trace.values else range(len(views) * self._fingerprints)
-        digests, inexact = [], False
+        found, inexact = [], False
         for place in places:
             view = _at(views, place)
             array = machine.read(view)
-            digests.append(stored.digest(array))
+            found.append(stored.digest(array))
             if not self._trace.values:
                 continue
             if work.writes:
                 self._look_for_nans(command, view, array, clean)
-            if digests[-1] == values.digests[place]:
+            if found[-1] == values.digests[place]:
                 continue
             name = values.outputs.get(place)
             if name and not computed:
@@ -262,7 +265,7 @@ class Rerun:
                 verb = "leaves in" if work.writes else "reads from"
                 complaint = complaint or f"what it {verb} {where} is not what was recorded"
         if self._fingerprints:
-            self.results[command.id] = [*digests, complaint or ""] if work.nets else digests
+            self.results[command.id] = [*found, complaint or ""] if work.nets else found
 
         if complaint:
             self._differs(command, complaint)
@@ -277,8 +280,8 @@ class Rerun:
         if not self._trace.values:
             for place, view in enumerate(work.writes):
                 machine.write(view, self._stand_in(view, command.id, place))
-        elif not work.nets:
-            machine.forget(v for at, v in enumerate(work.writes) if at not in values.outputs)
+        elif lost := [_at(work.writes, at) for at in values.digests.keys() - values.outputs]:
+            machine.forget(lost)
         for place, name in values.outputs.items():
             view = _at(work.writes, place)
             machine.write(view, self._load(view, name))

@@ -53,7 +53,7 @@ class Scribe:
 
     def __init__(self, log: LogFile, store: Store | None) -> None:
         self.wholes: dict[Allocation, Region] = {}
-        """The extents of allocations that may be freed before their notes have had their turn."""
+        """The extent of each allocation, from its first use until the note of its end."""
         self.written: Written = {}
         self._log = log
         self._store = store

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent, Runs
@@ -21,6 +22,10 @@ class View(Extent):
     def __init__(self, allocation: int, offset: int, layout: Layout) -> None:
         super().__init__(offset, layout)
         self.allocation = allocation
+
+    def array(self, owner: object = None) -> NDArray[Any]:
+        """Return an array for overlap tests alone. NumPy refuses one at address 0."""
+        return Extent(self.address + 256, self.layout).array(owner)
 
 
 R = TypeVar("R", bound=Extent)
