@@ -36,6 +36,10 @@ class Source:
     name: str
     text: str
     options: tuple[str, ...] = ()
+    headers: tuple[tuple[str, str], ...] = ()
+    """The names and texts of more files to include."""
+    entry: str | None = None
+    """The C++ name of a function whose symbol `entry_point` is to find."""
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
@@ -72,7 +76,12 @@ def _toolchain() -> bytes:
 
 def build(source: Source, architecture: int) -> tuple[bytes, str]:
     """Compile a source, and return its cubin and the compiler's log. Blocks."""
-    headers = _headers()
+    return _compile(source, architecture)[:2]
+
+
+def _compile(source: Source, architecture: int) -> tuple[bytes, str, bytes]:
+    headers = _headers() | {name.encode(): text.encode() for name, text in source.headers}
+    entry = source.entry and source.entry.encode()
     options = [f"--gpu-architecture=sm_{architecture}", *_OPTIONS, *source.options]
     program = _call(
         nvrtc.nvrtcCreateProgram,
@@ -83,6 +92,8 @@ def build(source: Source, architecture: int) -> tuple[bytes, str]:
         list(headers),
     )
     try:
+        if entry:
+            _call(nvrtc.nvrtcAddNameExpression, program, entry)
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         output = bytearray(_call(nvrtc.nvrtcGetProgramLogSize, program))
         _call(nvrtc.nvrtcGetProgramLog, program, output)
@@ -91,7 +102,8 @@ def build(source: Source, architecture: int) -> tuple[bytes, str]:
             raise CompileError(f"{source.name} did not compile ({status.name}):\n{report}")
         image = bytearray(_call(nvrtc.nvrtcGetCUBINSize, program))
         _call(nvrtc.nvrtcGetCUBIN, program, image)
-        return bytes(image), report
+        symbol = _call(nvrtc.nvrtcGetLoweredName, program, entry) if entry else b""
+        return bytes(image), report, symbol
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -108,9 +120,24 @@ def cache_directory() -> Path | None:
 
 def cubin(source: Source, architecture: int) -> bytes:
     """Return a source's cubin, from the cache if it is there and whole. Blocks."""
+    return _cached(source, architecture, lambda: build(source, architecture)[0])
+
+
+def entry_point(source: Source, architecture: int) -> tuple[bytes, bytes]:
+    """Return the symbol of a source's `entry` and its cubin, which are cached together. Blocks."""
+
+    def both() -> bytes:
+        image, _, symbol = _compile(source, architecture)
+        return symbol + b"\0" + image
+
+    symbol, _, image = _cached(source, architecture, both).partition(b"\0")
+    return symbol, image
+
+
+def _cached(source: Source, architecture: int, make: Callable[[], bytes]) -> bytes:
     directory = cache_directory()
     if directory is None:
-        return build(source, architecture)[0]
+        return make()
     key = hashlib.sha256(_toolchain() + repr((source, architecture)).encode())
     path = directory / key.hexdigest()
     # The driver trusts an image's own lengths, so a damaged one must never reach it.
@@ -119,7 +146,7 @@ def cubin(source: Source, architecture: int) -> bytes:
         digest, image = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
         if digest == _seal(path, image):
             return image
-    image, _ = build(source, architecture)
+    image = make()
     try:
         _replace(path, _seal(path, image) + image)
     except OSError as error:

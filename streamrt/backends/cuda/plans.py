@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, assert_never
 
-from streamrt._model.specs import Fold, Map, Pack, Reduce, Spec, Store, Unpack
+from streamrt._model.specs import Fold, Map, Pack, Reduce, Store, Unpack
 from streamrt.backends.cuda import codegen
 from streamrt.backends.cuda.compiler import Source
 from streamrt.backends.cuda.memory import power_of_two
@@ -48,7 +48,7 @@ class Plan:
     """Whether it may run so long that a wait for earlier work must not take it in."""
 
 
-def plan(spec: Spec, processors: int) -> Plan:
+def plan(spec: Map | Reduce | Pack | Unpack, processors: int) -> Plan:
     """Plan a spec for a GPU with so many multiprocessors."""
     match spec:
         case Map():

@@ -1,19 +1,24 @@
 """One opened GPU."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
-from streamrt._model.specs import Spec
+from streamrt._model.specs import Source, Spec
 from streamrt.backends.cuda import peers
 from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.events import Events
+from streamrt.backends.cuda.foreign import Consumers, EventWatch, StreamWatch, WrappedQueue
 from streamrt.backends.cuda.gpus import Gpu
 from streamrt.backends.cuda.graphs import Graphs
 from streamrt.backends.cuda.memory import Pinned, Pool
 from streamrt.backends.cuda.modules import Kernel, Modules
+from streamrt.backends.cuda.own_kernels import OwnKernels
 from streamrt.backends.cuda.plans import plan
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.queue import CudaQueue
 from streamrt.backends.cuda.runs import Run
+from streamrt.backends.protocol import Callback
 
 
 class CudaProcessor:
@@ -30,6 +35,8 @@ class CudaProcessor:
         self.pool = Pool(context, gpu.ordinal, gpu.capacity)
         self.pinned = Pinned(context)
         self.modules = Modules(context, gpu.architecture())
+        self.own_kernels = OwnKernels(context, gpu)
+        self.consumers = Consumers(self)
         self.events = Events()
         self.graphs = Graphs()
         self.runs: set[Run] = set()
@@ -60,12 +67,36 @@ class CudaProcessor:
 
     def find(self, spec: Spec) -> Kernel | None:
         """Return the kernel for a spec, if one of its class was loaded."""
+        if isinstance(spec, Source):
+            return self.own_kernels.find(spec)
         return self.modules.find(plan(spec, self.gpu.processors))
 
     def load(self, spec: Spec) -> Kernel:
         """Return the kernel for a spec, compiling it if need be."""
+        if isinstance(spec, Source):
+            return self.own_kernels.load(spec)
         return self.modules.load(plan(spec, self.gpu.processors))
 
     def connect(self, origin: Any) -> bool:
         """Enable direct copies from another GPU, and prove them."""
         return origin is self or peers.connect(self, origin)
+
+    def current(self) -> AbstractContextManager[None]:
+        """Make this the thread's device, for other libraries to see."""
+        return self.context.current()
+
+    def wrap_queue(self, stream: int, owner: object) -> WrappedQueue:
+        """Return a queue on a foreign stream."""
+        return WrappedQueue(self, stream, owner)
+
+    def watch_stream(self, stream: int) -> StreamWatch:
+        """Return a wait for the work so far on a foreign stream."""
+        return StreamWatch(self, stream)
+
+    def watch_event(self, event: Callable[[], int]) -> EventWatch:
+        """Return a wait for a foreign event."""
+        return EventWatch(self, event)
+
+    def after_consumer(self, stream: int, callback: Callback) -> None:
+        """Call back after the work so far on a DLPack consumer's stream."""
+        self.consumers.after(stream, callback)

@@ -134,6 +134,23 @@ class CudaQueue:
             self._marked = self._submitted
         return self._marked
 
+    def handle(self) -> int:
+        """Return the stream, for another library to add work to."""
+        if self._stream is None:
+            with self._context.current():
+                self._stream = create_stream(self._priority)
+        return int(self._stream)
+
+    def fence(self) -> int:
+        """Submit a ticket that also covers what other libraries have added."""
+        return self._attempt(self._fence)
+
+    def _fence(self) -> int:
+        if not self._make_room(True):
+            return 0
+        self._submitted += 1
+        return self._mark()
+
     def timestamp(self) -> Timestamp | None:
         """Submit a reading of the clock."""
         timestamp = Timestamp(0)
