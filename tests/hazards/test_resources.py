@@ -57,9 +57,10 @@ async def test_a_busy_program_leaks_no_handles_or_memory():
     requests = 6
     for _ in range(2):
         await request()
-    before = await holdings()
+        before = await holdings()
     for _ in range(requests):
         await request()
+        await holdings()  # Its garbage goes back before the next one needs as much again.
 
     # Timing decides how many events and staging buffers are in use at once, and so are kept. A
     # leak would take at least one more for each request.
