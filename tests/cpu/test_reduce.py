@@ -130,3 +130,15 @@ def test_float_sums_do_not_depend_on_threads_address_or_instruction_set(isa_rig)
     with Rig(STREAMRT_THREADS="1", STREAMRT_ISA="baseline") as alone:
         for axes in [(0,), (1,), (0, 1)]:
             assert_same(*reduce(isa_rig, "sum", x, axes), *reduce(alone, "sum", shifted, axes))
+
+
+@pytest.mark.large
+def test_offsets_pass_32_bits(rig):
+    x = np.zeros(2**32 + 2**16, np.uint8)
+    x[-1] = 5
+    rig.apply("add", x, x, np.uint8(1))
+    assert reduce(rig, "sum", x, (0,))[0] == len(x) + 5
+    square = x.reshape(-1, 2**16)
+    for axis in (0, 1):
+        [most] = reduce(rig, "max", square, (axis,))
+        assert most.tolist() == [1] * (len(most) - 1) + [6]
