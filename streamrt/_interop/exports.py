@@ -1,6 +1,8 @@
 """Tensors as other libraries' arrays, without a copy."""
 
 import operator
+import sys
+from collections.abc import Callable
 from functools import partial
 
 from streamrt._interop import capsules, external, shared
@@ -34,8 +36,8 @@ class Export:
         label = device_label(region)
         return capsules.make(region, label, self, versioned=versioned, read_only=read_only)
 
-    def __del__(self) -> None:
-        if self.stream is not None:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.stream is not None and not exiting():
             janitor.later(partial(_release_after, self.stream, [self.lease]))
 
 

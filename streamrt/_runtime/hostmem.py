@@ -1,7 +1,8 @@
 """Host memory: pinned arrays, and copies on the host that keep off the event loop."""
 
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -30,8 +31,9 @@ class _PinnedBlock:
         self.device_type = device.type
         self._give_back = partial(device._pinned.give, address, size)
 
-    def __del__(self) -> None:
-        janitor.later(partial(_locked, self._give_back))
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():
+            janitor.later(partial(_locked, self._give_back))
 
 
 def _locked(function: partial[None]) -> None:

@@ -1,7 +1,9 @@
 """Allocations, the regions of them that tensors view, and who touched each region last."""
 
+import sys
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from streamrt._model.atlas import Atlas
@@ -122,8 +124,10 @@ class Lease:
         self.allocation = allocation
         allocation.leases += 1
 
-    def __del__(self) -> None:
-        self.allocation.keeper.drop(self.allocation)
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # Late in the exit, modules have lost their globals, and nothing needs giving back.
+        if not exiting():
+            self.allocation.keeper.drop(self.allocation)
 
 
 class _Loan(Extent):
@@ -133,7 +137,8 @@ class _Loan(Extent):
 
     def __init__(self, whole: Region, lease: Lease) -> None:
         super().__init__(whole.address, whole.layout)
-        self.lease = weakref.ref(lease, lambda _: _returned.append(self))
+        note = _returned.append  # looked up now, since the lease may outlive this module
+        self.lease = weakref.ref(lease, lambda _: note(self))
 
 
 _loans: Atlas[_Loan] = Atlas()

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
@@ -244,9 +245,9 @@ class Stream:
                     self._line.abandon()
                 self._line.close()
 
-    def __del__(self) -> None:
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         line = getattr(self, "_line", None)
-        if line and not line.closed:
+        if line and not line.closed and not exiting():
             janitor.later(line.close)
 
     def __repr__(self) -> str:

@@ -230,6 +230,20 @@ async def test_failure_is_shared_by_live_imports_and_ends_with_them():
     assert await values(srt.from_dlpack(data)) == [0] * 4
 
 
+def test_objects_may_outlive_our_modules():
+    code, _, errors = run_python("""
+        import sys, numpy as np, trio, streamrt as srt
+
+        x = srt.empty(1000)
+        late = [np.from_dlpack(x), srt.from_dlpack(np.ones(2))]
+        late += [srt.Stream(), trio.run(srt.pinned, 1)]
+        # Modules that are still referred to at the exit are emptied, and `sys` last of all.
+        sys.late = [late, list(sys.modules.values())]
+        del x, late
+    """)
+    assert (code, errors) == (0, "")
+
+
 @pytest.mark.parametrize("ending", ["pass", "sys.exit(3)"])
 def test_exit_with_memory_shared_both_ways(torch, ending):
     code, _, errors = run_python(f"""
