@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 
 from streamrt._model import dtypes
 from streamrt._model.program import Block, Branch, Invoke, Loop, Program
-from streamrt._model.specs import Fold, Map, Pack, Reduce, Spec, Unpack
+from streamrt._model.specs import Fold, Map, Pack, Reduce, Source, Spec, Unpack
 from streamrt.backends.cpu import _native
 
 _DTYPES = {dtype: _native.DType[dtype.name] for dtype in dtypes.ALL}
@@ -45,6 +45,8 @@ def lower_spec(isa: _native.InstructionSet, spec: Spec) -> _native.Kernel:
             return isa.pack(_DTYPES[spec.dtype], spec.count, spec.precision, spec.signed)
         case Unpack():
             return isa.unpack(spec.count, spec.precision, spec.signed)
+        case Source():
+            raise TypeError(f"{spec.name} is CUDA C++; give its Kernel a `cpu=` function")
 
 
 def lower_program(program: Program) -> _native.Program:
