@@ -12,11 +12,11 @@ from streamrt.trace._recording import Failed, Mention
 from streamrt.trace._show import Leg, StreamUse, Summary
 from streamrt.trace._text import counted, duration, printable
 
-MARGINS = 44
+MARGINS = 46
 """The columns that a timeline leaves for names and figures."""
 
 _SHADES = "·▁▂▃▄▅▆▇█"
-_NAME = 24
+_NAME = 28
 _LISTED = 20
 _CAPPED = "The size cap dropped the start of this recording."
 
@@ -88,7 +88,7 @@ def _timelines(report: Summary) -> Iterator[str]:
     streams = report.streams
     if len(streams) > 2 * _LISTED:
         streams = sorted(streams, key=lambda use: (use.stuck_from is None, -use.busy))
-    names = [printable(_title(use)) for use in streams[: 2 * _LISTED]]
+    names = [_title(use) for use in streams[: 2 * _LISTED]]
     width = min(max(map(cell_len, names)), _NAME)
     slices = len(streams[0].load)
     yield f"{'':{width}} 0{duration(report.seconds):>{slices - 1}}{'busy':>10}"
@@ -110,7 +110,8 @@ def _timelines(report: Summary) -> Iterator[str]:
 
 
 def _title(use: StreamUse) -> str:
-    return use.name if use.name.startswith(use.device) else f"{use.device} {use.name}"
+    title = printable(f"{use.device} {use.name.removeprefix(f'{use.device} ')}")
+    return title if len(title) <= _NAME else f"{title[: _NAME - 11]}…{title[-10:]}"
 
 
 def _percent(part: float, whole: float) -> str:

@@ -14,6 +14,8 @@ from streamrt.trace._work import View
 
 MAX_FINDINGS = 10_000
 
+_FEW_REGIONS = 256
+
 Access: TypeAlias = Literal["reads", "writes"]
 
 
@@ -92,11 +94,15 @@ class _Memory:
     While a single stream owns it, nothing needs to be searched.
     """
 
-    __slots__ = ("all", "imported", "live", "owner", "regions")
+    __slots__ = ("all", "imported", "live", "owner", "raced", "regions", "tidy_at", "written")
 
     def __init__(self, owner: int, imported: dict[int, list[rec.Ref]] | None = None) -> None:
         self.imported = imported
         self.owner = owner
+        self.raced = False
+        self.written = 0
+        """The last command to write any of it."""
+        self.tidy_at = _FEW_REGIONS
         self.regions: dict[rec.Ref, _Region] = {}
         self.live: Atlas[_Region] | None = None
         self.all: Atlas[_Region] | None = None
@@ -110,7 +116,18 @@ class _Memory:
     def drop(self, number: int) -> None:
         """Forget an import, whose addresses its owner may use again."""
         for ref in (self.imported or {}).pop(number, ()):
-            region = self.regions.pop(ref)
+            self._remove(ref)
+
+    def tidy(self, seen: Horizon) -> None:
+        """Forget the regions whose every command the host has seen finish."""
+        for ref, region in list(self.regions.items()):
+            commands = (each for latest in region.past.values() for each in latest.values())
+            if all(each.id <= seen.reached.get(each.stream, 0) for each in commands):
+                self._remove(ref)
+        self.tidy_at = 2 * len(self.regions) + _FEW_REGIONS
+
+    def _remove(self, ref: rec.Ref) -> None:
+        if region := self.regions.pop(ref, None):
             for atlas in self.live, self.all:
                 if atlas is not None and region in atlas:
                     atlas.remove(region)
@@ -185,6 +202,8 @@ class _Checker:
             layout = self._reader.layouts[ref[2]]
             if not layout.size:
                 return
+            if len(memory.regions) >= memory.tidy_at:
+                memory.tidy(self._order.seen)
             address = ref[1]
             if memory.imported is not None:
                 address += self._reader.allocations[ref[0]].address or 0
@@ -195,7 +214,10 @@ class _Checker:
         if memory.owner != stream:
             memory.owner = 0
             if self._contested(command, memory, region, writing):
+                memory.raced = True
                 self._list_races(command, ref[0], region, writing)
+        if writing:
+            memory.written = command.id
         latest = region.writes if writing else region.reads
         latest.pop(stream, None)
         latest[stream] = command
@@ -210,6 +232,9 @@ class _Checker:
         self, command: rec.Command, memory: _Memory, region: _Region, writing: bool
     ) -> bool:
         """Return whether an access races with any other, and drop the history that it replaces."""
+        last = None if writing or memory.raced else region.reads.get(command.stream)
+        if last is not None and last.id > memory.written:  # the same read as before
+            return False
         if memory.live is None:
             memory.live = memory.atlas()
         live = memory.live

@@ -127,7 +127,7 @@ class Names:
             return found[0]
         file, _, line = describe(site).rpartition(":")
         number = self._next(rec.Site)
-        file = text(file.removeprefix(self.root))
+        file = text(file.removeprefix(self.root).rpartition("/site-packages/")[2])
         self._out.append(rec.Site(number, file, int(line), text(code.co_qualname)))
         self._sites[key] = number, site
         return number
@@ -135,11 +135,8 @@ class Names:
     def context(self, task: object, variables: Context) -> rec.Context:
         """Return the record of a task and its context variables."""
         last_task, last_variables, record = self._last_context
-        try:
-            if record and task is last_task and variables == last_variables:
-                return record
-        except Exception:  # a variable holds something that cannot be compared, such as an array
-            pass
+        if record and task is last_task and variables is last_variables:
+            return record
         bound = variables.run(get_contextvars)
         fields = {text(key): plain(bound[key]) for key in sorted(bound)}
         key = self._task(task), repr(fields)
@@ -197,11 +194,11 @@ class Names:
         return tuple(refs)
 
     def plan(
-        self, plan: object, reads: Sequence[Region], writes: Sequence[Region]
-    ) -> tuple[int, tuple[int, ...]]:
+        self, plan: object, regions: Sequence[Region], inputs: int
+    ) -> tuple[int, Sequence[int]]:
         """Return the number of a plan, and which of its words are scalars."""
         if (found := self._plans.get(plan)) is None:
-            record = plan_record(self._next(rec.Plan), plan, reads, writes)
+            record = plan_record(self._next(rec.Plan), plan, regions[:inputs], regions[inputs:])
             if self._values and isinstance(spec := getattr(plan, "spec", None), Source):
                 record.kernel = self._kernel(spec)
             found = self._plans[plan] = record.id, record.scalars
@@ -221,7 +218,7 @@ class Names:
         reads, writes = self.regions(work.reads), self.regions(work.writes)
         step = rec.Step(text(work.op), work.kind, self.site(work.site), reads, writes)
         if work.plan is not None:
-            step.plan, scalars = self.plan(work.plan, work.reads, work.writes)
+            step.plan, scalars = self.plan(work.plan, [*work.reads, *work.writes], len(reads))
             if self._values:  # a scalar is data too
                 step.scalars = tuple(f"{work.words[place]:x}" for place in scalars)
         if work.nets:

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -25,6 +25,7 @@ from streamrt._runtime.plan import Plan
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._support import log
+from streamrt.backends.protocol import Timestamp
 from streamrt.trace._describe import describe
 from streamrt.trace._ledger import Ledger
 from streamrt.trace._logfile import MIN_BYTES, LogFile
@@ -39,6 +40,7 @@ MAX_NOTES = 1_000_000
 """How far the writer may fall behind, as on a disk that has stalled, before recording stops."""
 
 _PERIOD = 0.025
+_BURST = 100e-6
 _CLOSING = 10.0
 """Seconds for which the end of a recording waits for the disk."""
 
@@ -63,7 +65,9 @@ class Recorder:
         self._process = os.getpid()
         self._notes: list[Note] = []
         self._waits = itertools.count(1)
-        self._start: Any = None
+        self._start: Timestamp | None = None
+        self._position = -1
+        self._last_variables: Context | None = None
         self._submitted = 0.0
         self._ending = threading.Event()
         self._failed = False
@@ -73,6 +77,7 @@ class Recorder:
         try:
             self._store = Store(folder_of(self._path)) if values else None
             self._scribe = Scribe(self._log, self._store)
+            self._launch = self._scribe.launch
             self._ledger = Ledger(self._scribe.wholes, self.freed)
             with lock:
                 self._refuse_second()
@@ -119,6 +124,7 @@ class Recorder:
             scribe.write(self._notes)
             while not self._ending.wait(_PERIOD):
                 scribe.write(self._notes)
+                self._last_variables = None  # they may be all that keeps a stream open
             scribe.write(self._notes)
             self._poll()
             scribe.write(self._notes)
@@ -139,8 +145,8 @@ class Recorder:
                     if stamp.line.device._lost or not stamp.poll():
                         running.add(stamp.line)
 
-    def _note(self, method: Any, *arguments: object) -> None:
-        self._notes.append((method, (*arguments, _task(), copy_context())))
+    def _note(self, *note: Any) -> None:
+        self._notes.append((*note, _task(), self._variables()))
         if len(self._notes) > MAX_NOTES:
             self._give_up(StreamrtError("the disk does not keep up"))
 
@@ -149,24 +155,44 @@ class Recorder:
     def launching(self, line: Line) -> bool:
         if self._store or len(self._notes) > MAX_NOTES:
             return False
-        self._submitted = monotonic()
-        self._start = line.queue.timestamp()
+        now = monotonic()
+        # In a burst, the end of one launch serves as the start of the next.
+        if line.position == self._position and now - self._submitted < _BURST:
+            self._submitted, self._start = now, None
+            return True
+        self._submitted, self._start = now, line.queue.timestamp()
         return self._start is not None
 
     def launched(
         self, stamp: Stamp, plan: Plan, reads: Sequence[Region], writes: Sequence[Region]
     ) -> None:
         line = stamp.line
-        end: Ending | None = line.queue.timestamp()
-        if end is None:
+        end: Ending
+        if reading := line.queue.timestamp():
+            end, line.ticket, stamp.ticket = reading, reading.ticket, reading.ticket
+        else:
             end = moments = list[float]()
             line.reached(line.ticket).subscribe(lambda: moments.append(monotonic()))
-        else:
-            line.ticket = stamp.ticket = end.ticket  # type: ignore[union-attr]
-        self._ledger.see((*reads, *writes))
-        times = self._submitted, self._start, end
-        note = stamp, plan, reads, writes, times, _task(), copy_context()
-        self._notes.append((self._scribe.launch, note))
+        self._position = stamp.position
+        # The note is one flat tuple, since the collector's passes over each object that waits for
+        # the writer would cost as much as all the rest.
+        note = (
+            self._launch, stamp, plan, self._submitted, self._start, end,
+            _task(), self._variables(), len(reads), *reads, *writes,
+        )  # fmt: skip
+        self._ledger.see(note[9:])
+        self._notes.append(note)
+
+    def _variables(self) -> Context:
+        """Return a copy of the context variables: the last one, if nothing has changed."""
+        variables, last = copy_context(), self._last_variables
+        try:
+            if last is not None and variables == last:
+                return last
+        except Exception:  # a variable holds something that cannot be compared, such as an array
+            pass
+        self._last_variables = variables
+        return variables
 
     def enqueued(self, job: Job, asked: int) -> Timer:
         work = describe(job.command)
@@ -193,13 +219,13 @@ class Recorder:
         return number
 
     def woken(self, wait: int) -> None:
-        self._notes.append((self._scribe.wake, (wait, monotonic())))
+        self._notes.append((self._scribe.wake, wait, monotonic()))
 
     def freed(self, whole: Region) -> None:
         allocation, scribe = whole.allocation, self._scribe
         if allocation in scribe.wholes:
             scribe.written.pop(allocation, None)
-            self._notes.append((scribe.free, (allocation,)))
+            self._notes.append((scribe.free, allocation))
 
 
 def _leave_to_parent() -> None:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import Context
 from importlib import import_module
 from itertools import islice
@@ -22,30 +22,18 @@ from streamrt.trace._values import Store
 from streamrt.trace._watch import Timer, Written
 from streamrt.trace._work import Work
 
-Note: TypeAlias = tuple[Callable[..., object], tuple[Any, ...]]
-"""A method of the scribe and its arguments."""
+Note: TypeAlias = tuple[Any, ...]
+"""A method of the scribe, and then its arguments."""
 
 Ending: TypeAlias = Timestamp | list[float]
 """The device's clock, or if the queue was too full to read it, a place for the host's."""
 
-_Pending: TypeAlias = tuple[
-    Stamp, rec.Command, rec.Context, Timer | tuple[float, Timestamp, Ending]
-]
+_Times: TypeAlias = tuple[float, Timestamp | None, Ending]
+_Pending: TypeAlias = tuple[Stamp, rec.Command, rec.Context, Timer | _Times]
 
 _CHUNK = 48
+_COLLECT_EVERY = 32
 _RESTATED_PER_STREAM = 4
-
-
-class _Clock:
-    """Puts a device's times on the host's clock.
-
-    No command starts before it was submitted, and one on an idle stream starts just then. So the
-    least offset that keeps this true is the right one.
-    """
-
-    def __init__(self, origin: Timestamp) -> None:
-        self.origin = origin
-        self.offset = -math.inf
 
 
 class Scribe:
@@ -65,7 +53,8 @@ class Scribe:
         self._pending: dict[Line, deque[_Pending]] = {}
         self._synced: dict[tuple[Line, bool], int] = {}
         self._waits: dict[int, tuple[Any, ...]] = {}
-        self._clocks: dict[Device, _Clock] = {}
+        self._clocks: dict[Device, tuple[Timestamp, float]] = {}
+        self._ends: dict[Line, float] = {}
         self._lost: set[Device] = set()
         self._header()
 
@@ -75,7 +64,7 @@ class Scribe:
         self._out.append(rec.Trace(rec.VERSION, self._began, values, part, release))
 
     def _since(self, moment: float) -> float:
-        return (moment - self._zero) * 1e9 // 1 / 1e9
+        return int((moment - self._zero) * 1e9) / 1e9
 
     def write(self, notes: list[Note]) -> None:
         """Take the notes so far out of a list, and write them and the commands that have ended."""
@@ -83,8 +72,8 @@ class Scribe:
         batch = notes[:]
         del notes[: len(batch)]
         out = self._out
-        for method, arguments in batch:
-            method(*arguments)
+        for note in batch:
+            note[0](*note[1:])
             if len(out) > _CHUNK:
                 self._emit()
         for line in list(self._pending):
@@ -93,6 +82,9 @@ class Scribe:
         self._emit()
         self._log.flush()
         self._names.tidy(closed)
+        for line in closed:
+            if line not in self._pending:
+                self._ends.pop(line, None)
         if batch:
             self._synced.clear()
 
@@ -132,12 +124,12 @@ class Scribe:
         heads = [e for each in self._pending.values() for e in islice(each, _RESTATED_PER_STREAM)]
         heads.sort(key=lambda entry: entry[0].position)
         restatements: list[Note] = [
-            *((self._restate, entry[:3]) for entry in heads),
-            *((self.wait, arguments) for arguments in self._waits.values()),
-            *((names.stream, (line,)) for line in names.streams if not line.closed),
-            *((names.place, (allocation,)) for allocation in names.allocations),
+            *((self._restate, *entry[:3]) for entry in heads),
+            *((self.wait, *arguments) for arguments in self._waits.values()),
+            *((names.stream, line) for line in names.streams if not line.closed),
+            *((names.place, allocation) for allocation in names.allocations),
         ]
-        for method, arguments in restatements:
+        for method, *arguments in restatements:
             method(*arguments)
             log.append(rec.encode_lines(self._out))
             self._out.clear()
@@ -175,33 +167,42 @@ class Scribe:
         if (pending := self._pending.get(line)) is None:
             pending = self._pending[line] = deque()
         pending.append(entry)
+        if not len(pending) % _COLLECT_EVERY:  # or under a cap, the ends could crowd out the rest
+            self._collect(line)
 
     def launch(
         self,
         stamp: Stamp,
         plan: Plan,
-        reads: Sequence[Region],
-        writes: Sequence[Region],
-        times: tuple[float, Timestamp, Ending],
+        submitted: float,
+        start: Timestamp | None,
+        end: Ending,
         task: object,
         variables: Context,
+        inputs: int,
+        *regions: Region,
     ) -> None:
-        """Write a launch that needed no job."""
-        names = self._names
-        context = names.context(task, variables)
+        """Write a launch that needed no job. The first regions are its `inputs`."""
+        names, line = self._names, stamp.line
+        context, refs = names.context(task, variables), names.regions(regions)
         command = rec.Command(
             self._number(stamp),
-            self._since(times[0]),
-            names.stream(stamp.line),
+            self._since(submitted),
+            names.stream(line),
             context.id,
             stamp.name,
             "launch",
             names.site(stamp.site),
-            names.regions(reads),
-            names.regions(writes),
-            names.plan(plan, reads, writes)[0],
+            refs[:inputs],
+            refs[inputs:],
+            names.plan(plan, regions, inputs)[0],
         )
-        self._pend((stamp, command, context, times))
+        # Most launches are over by the time that the writer hears of them.
+        over = line not in self._pending and stamp.done() and not line.device._lost
+        if over and (done := self._timed(command, line, submitted, start, end)):
+            self._out += command, done
+        else:
+            self._pend((stamp, command, context, (submitted, start, end)))
 
     def job(
         self,
@@ -267,9 +268,9 @@ class Scribe:
             if stamp.ticket is None or stamp.ticket > completed:
                 break
             if isinstance(how, Timer):
-                done = self._job_done(command, how, device)
+                done = self._job_done(command, how, line)
             else:
-                done = self._timed(command.id, device, *how)
+                done = self._timed(command, line, *how)
             if done is None or (lost and done.error):
                 break
             pending.popleft()
@@ -281,27 +282,52 @@ class Scribe:
             out.append(rec.Lost(str(device), self._since(time.monotonic()), text(lost)))
         if not pending:
             del self._pending[line]
+            if line.closed:
+                self._ends.pop(line, None)
 
     def _timed(
-        self, number: int, device: Device, submitted: float, start: Timestamp, end: Ending
+        self,
+        command: rec.Command,
+        line: Line,
+        submitted: float,
+        start: Timestamp | None,
+        end: Ending,
     ) -> rec.Done | None:
-        clock = self._clocks.get(device) or self._clocks.setdefault(device, _Clock(start))
-        began = start.since(clock.origin)
-        if submitted - began > clock.offset:
-            clock.offset = submitted - began
-        began += clock.offset
+        """With no `start`, a command began when it was submitted or when the last one ended."""
+        device = line.device
+        if start:
+            began = self._place(device, start, submitted)
+        else:
+            began = max(self._ends.get(line, 0.0), command.timestamp)
         if not isinstance(end, list):
-            ended = began + end.since(start)
+            ended = self._place(device, end, submitted)
         elif end and not device._lost:
-            ended = max(began, end[0])
+            ended = self._since(end[0])
         else:
             return None
-        # The clock of a lost device was never read.
-        return None if ended != ended else rec.Done(number, self._since(began), self._since(ended))
+        if ended != ended:  # the clock of a lost device was never read
+            return None
+        ended = self._ends[line] = max(began, ended)
+        return rec.Done(command.id, began, ended)
 
-    def _job_done(self, command: rec.Command, timer: Timer, device: Device) -> rec.Done | None:
+    def _place(self, device: Device, reading: Timestamp, submitted: float) -> float:
+        """Put a device's time on the host's clock.
+
+        No reading is taken before it was submitted, and one on an idle stream is taken just then.
+        So the least offset that keeps this true is the right one.
+        """
+        origin, offset = self._clocks.get(device) or (reading, -math.inf)
+        seconds = reading.since(origin)
+        if submitted - seconds > offset:
+            offset = submitted - seconds
+            self._clocks[device] = origin, offset
+        return self._since(seconds + offset)
+
+    def _job_done(self, command: rec.Command, timer: Timer, line: Line) -> rec.Done | None:
+        if not timer.whole:
+            return None
         if timer.start and timer.end:
-            done = self._timed(command.id, device, timer.submitted, timer.start, timer.end)
+            done = self._timed(command, line, timer.submitted, timer.start, timer.end)
         else:
             now = self._since(time.monotonic())
             done = rec.Done(command.id, now, now)

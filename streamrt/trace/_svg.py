@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from itertools import islice
 from typing import BinaryIO
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
@@ -17,7 +16,7 @@ _ROW, _BAR, _LETTER = 36, 22, 6.8
 _INK, _FAINT, _RULE = "#1f2933", "#616e7c", "#e4e7eb"
 _COLOURS = {
     "kernel": "#2f6fb7",
-    "transfer": "#1b8570",
+    "copy": "#1b8570",
     "loop or net": "#7a52b3",
     "Python or foreign": "#a8690f",
     "failed": "#c92a2a",
@@ -27,7 +26,7 @@ _ARROWS = {"wait": _INK, "added wait": "#d9480f"}
 
 
 def write(timeline: Timeline, file: BinaryIO) -> None:
-    """Draw a row for each stream, a bar for each command and an arrow for each wait."""
+    """Draw a row for each stream, a bar for each command and an arrow for its last wait."""
     ElementTree(_Picture(timeline).draw()).write(file, encoding="utf-8")
     file.write(b"\n")
 
@@ -53,7 +52,7 @@ def _category(span: Span) -> str:
     if span.done is None or span.done.error:
         return "failed" if span.done else "unfinished"
     if command.kind in {"upload", "download"} or command.op in {"copy", "upload"}:
-        return "transfer"
+        return "copy"
     if command.kind == "launch":
         return "kernel"
     return "loop or net" if command.nets else "Python or foreign"
@@ -93,9 +92,9 @@ class _Picture:
         _add(root, "rect", width="100%", height="100%", rx=6, fill="white")
         _add(root, "text", title, x=16, y=26, font_size=14, font_weight=600)
         self._axis()
+        self._waits()
         for track, top in self._rows.items():
             self._track(track, top)
-        self._waits()
         self._legend()
         return root
 
@@ -109,7 +108,8 @@ class _Picture:
 
     def _track(self, track: Track, top: int) -> None:
         root, room = self._root, _LEFT - 26
-        _add(root, "text", _clipped(track.name, room), x=16, y=top + 16)
+        name = track.name.removeprefix(f"{track.device} ")
+        _add(root, "text", _clipped(name, room), x=16, y=top + 16)
         _add(
             root, "text", _clipped(track.device, room), x=16, y=top + 29, font_size=10, fill=_FAINT
         )
@@ -163,22 +163,29 @@ class _Picture:
                 markerWidth=6, markerHeight=6, orient="auto",
             )  # fmt: skip
             _add(marker, "path", d="M0 0L8 4L0 8z", fill=colour)
-        visible = (a for a in self._timeline.arrows() if a[0].track in rows and a[1].track in rows)
-        arrows = list(islice(visible, MAX_ARROWS + 1))
+        latest: dict[
+            int, tuple[Span, Span, bool]
+        ] = {}  # of a command's waits, the one that held it
+        for arrow in self._timeline.arrows():
+            source, waiter, _ = arrow
+            if source.track in rows and waiter.track in rows:
+                known = latest.setdefault(waiter.command.id, arrow)
+                if source.end > known[0].end:
+                    latest[waiter.command.id] = arrow
+        arrows = latest.values()
         if len(arrows) > MAX_ARROWS:  # they would hide the bars
             self._used.add("too many")
             return
         for source, waiter, added in arrows:
             side = _BAR / 2 if rows[waiter.track] > rows[source.track] else -_BAR / 2
-            self._arrow(
-                self._x(source.end), rows[source.track] + _ROW / 2 + side,
-                self._x(waiter.start), rows[waiter.track] + _ROW / 2 - side, added,
-            )  # fmt: skip
+            top, bottom = rows[source.track] + _ROW / 2, rows[waiter.track] + _ROW / 2 - side
+            corner = f"H{self._x(waiter.start) + 0.5:.1f}V{bottom:.1f}"
+            self._arrow(f"M{self._x(source.end) - 0.5:.1f} {top + side * 0.7:.1f}{corner}", added)
             self._used.add("added wait" if added else "wait")
 
-    def _arrow(self, x1: float, y1: float, x2: float, y2: float, added: bool) -> None:
+    def _arrow(self, path: str, added: bool) -> None:
         _add(
-            self._root, "line", x1=x1, y1=y1, x2=x2, y2=y2, stroke=[*_ARROWS.values()][added],
+            self._root, "path", d=path, fill="none", stroke=[*_ARROWS.values()][added],
             stroke_width=1.2, stroke_dasharray="4 2" if added else "none",
             marker_end=f"url(#head{int(added)})",
         )  # fmt: skip
@@ -191,7 +198,7 @@ class _Picture:
                     self._root, "rect", x=x + 6, y=y - 10, width=12, height=12, fill=_COLOURS[name]
                 )
             else:
-                self._arrow(x, y - 4.0, x + 20, y - 4.0, name != "wait")
+                self._arrow(f"M{x:.1f} {y - 4}h20", name != "wait")
             _add(self._root, "text", name, x=x + 25, y=y, fill=_FAINT)
             x += 42 + _LETTER * len(name)
         if "too many" in self._used:

@@ -13,7 +13,7 @@ _MARKS = {"record", "block"}
 
 @dataclass(slots=True)
 class Span:
-    """A command's time. One that never finished lasts to the end of the trace, if it began."""
+    """A command's time. One that never finished lasts to the end, whether it ran or waited."""
 
     command: rec.Command
     done: rec.Done | None
@@ -66,13 +66,11 @@ class Timeline:
                 track = tracks[stream.id] = Track(stream.name, stream.device)
             done = trace.done.get(command.id)
             # Two devices' clocks agree only roughly, and no command starts before its sources end.
-            abandoned = stream.internal and done and done.error
-            sources = (
-                track.spans[-1:]
-                if abandoned
-                else map(self.spans.__getitem__, trace.before(command))
-            )
-            ready = max((source.end for source in sources), default=0.0)
+            # A cancelled download is the exception: it gives up its waits.
+            gave_up = stream.internal and done and done.error
+            sources = [] if gave_up else [self.spans[each] for each in trace.before(command)]
+            finished = (source for source in sources if source.done)
+            ready = max((source.end for source in (*finished, *track.spans[-1:])), default=0.0)
             start = max(ready, (done.start if done else command.timestamp) - self.origin)
             end = max(start, done.end - self.origin if done else self.end)
             span = self.spans[command.id] = Span(command, done, start, end, track)

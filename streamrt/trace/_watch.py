@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from streamrt._runtime.command import Launch
 from streamrt._runtime.failure import Failure, spoiler
 from streamrt._runtime.hostmem import Array
 from streamrt._runtime.job import Job
@@ -32,7 +34,17 @@ _hashers = Workers("values", 2)
 class Timer:
     """Takes a job's times, and counts its rounds."""
 
-    __slots__ = ("end", "inner_rounds", "job", "rounds", "start", "stopped", "submitted", "values")
+    __slots__ = (
+        "end",
+        "inner_rounds",
+        "job",
+        "rounds",
+        "start",
+        "stopped",
+        "submitted",
+        "values",
+        "whole",
+    )
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -41,11 +53,16 @@ class Timer:
         self.submitted = 0.0
         self.rounds = self.inner_rounds = 0
         self.stopped = False
+        self.whole = True
+        """False if the recording ended before all of the job's values were taken."""
         self.values: rec.Values | None = None
 
     async def attempt(self, job: Job) -> Failure | None:
         """Attempt the command between two readings of the clock."""
         line = job.line
+        if isinstance(job.command, Launch) and not (job.command.plan.kernel or job.abandoned):
+            with suppress(Exception):  # the command will meet it again, and fail in its own name
+                await job.command.plan.loaded()  # a compile is not the device's time
         self.submitted = time.monotonic()
         self.start = _now(line, line.queue.timestamp() or await line.accepted(line.queue.timestamp))
         failure = await job.command.attempt(job)
@@ -154,6 +171,7 @@ class Sampler(Timer):
     async def _look(self, region: Region, function: Callable[[Array], T]) -> T | None:
         """Apply a function to a copy of a region. Trouble ends the recording, not the command."""
         if self._store.closed:
+            self.whole = False
             return None
         try:
             layout = unrepeated(region.layout)
@@ -162,5 +180,6 @@ class Sampler(Timer):
             return await offload(_hashers, partial(function, array))
         except Exception as error:
             region.device._check()
+            self.whole = False
             self._give_up(error)
             return None
