@@ -1,0 +1,107 @@
+"""Slices hold a request and what it needed, and nothing of anyone else's."""
+
+import random
+
+import numpy as np
+import pytest
+import trio
+from structlog.contextvars import bound_contextvars
+
+import streamrt as srt
+from tests.trace.tools import lines, recorded
+
+
+def cut(log, request):
+    output = log.with_name("one.jsonl")
+    count = srt.trace.slice(log, output, {"request_id": request}, overwrite=True)
+    assert count == len(lines(output, "command"))
+    report = srt.trace.replay(output, "cpu", schedules=2)
+    assert report.clean
+    assert srt.trace.check(output).clean
+    return output
+
+
+def test_a_request_takes_what_it_needs_and_nobody_elses_data(device, log):
+    async def main():
+        weights = srt.multiply(await srt.upload(np.arange(4.0)), 2)
+        slot, result, going = srt.empty(4), srt.empty(4), srt.empty((), bool)
+        with srt.capture() as body:
+            srt.add(srt.multiply(slot, weights), 1, out=result)
+            srt.copy(False, out=going)
+        for request in 41, 42, 43:
+            with bound_contextvars(request_id=request, customer=f"name{request}"):
+                await srt.upload(np.full(2, float(request)), out=slot[:2])
+                await srt.upload(np.full(2, float(request)), out=slot[2:])
+                srt.copy(True, out=going)
+                await srt.While(going, body).run()
+                await result.numpy()
+
+    recorded(log, main)
+    one = cut(log, "42")
+    operators = " ".join(each["op"] for each in lines(one, "command"))
+    assert operators == "upload multiply upload upload copy while download"
+    assert "name41" not in one.read_text()
+    assert "name43" not in one.read_text()
+    stored = {path.read_bytes() for path in one.with_suffix(".values").iterdir()}
+    assert stored == {np.arange(4.0).tobytes(), np.full(2, 42.0).tobytes()}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_request_of_a_tangled_program_replays_alone(log, seed):
+    rng = random.Random(seed)
+
+    async def main():
+        streams = [srt.Stream() for _ in range(3)]
+        buffers = [await srt.upload(np.arange(8) * each) for each in range(3)]
+        for _ in range(60):
+            x, y = (rng.choice(buffers)[rng.randrange(5) :][:4] for _ in range(2))
+            with (
+                bound_contextvars(request_id=rng.randrange(4)),
+                srt.StreamGuard(rng.choice(streams)),
+            ):
+                match rng.randrange(6):
+                    case 0:
+                        await srt.upload(np.full(4, rng.randrange(99)), out=y)
+                    case 1:
+                        await x.numpy()
+                    case 2:
+                        rng.choice(streams).record().block()
+                    case _:
+                        srt.add(x, 1, out=y)
+        for stream in streams:
+            await stream.drain()
+
+    with srt.DeviceGuard("cpu"):
+        recorded(log, main)
+    for request in range(4):
+        cut(log, request)
+
+
+def test_a_race_within_the_request_stays(log):
+    async def main():
+        with bound_contextvars(request_id=1):
+            x = srt.zeros(3, device="cpu")
+            srt.add(x, 1, stream=srt.Stream("cpu", ordering="manual"))
+        await trio.sleep(0)
+
+    recorded(log, main, values=False)
+    srt.trace.slice(log, log.with_name("one.jsonl"), {"request_id": 1})
+    assert len(srt.trace.check(log.with_name("one.jsonl")).races) == 1
+
+
+def test_refusals(log):
+    async def main():
+        with bound_contextvars(request_id=1):
+            await srt.upload(np.arange(3))
+
+    recorded(log, main)
+    output = log.with_name("one.jsonl")
+    with pytest.raises(ValueError, match="has request=1; its keys are: request_id, task"):
+        srt.trace.slice(log, output, {"request": 1})
+    assert not output.exists()
+    for itself in log, log.with_suffix(".log"):
+        with pytest.raises(ValueError, match="would replace the trace"):
+            srt.trace.slice(log, itself, {"request_id": 1}, overwrite=True)
+    output.write_text("mine")
+    with pytest.raises(FileExistsError):
+        srt.trace.slice(log, output, {"request_id": 1})

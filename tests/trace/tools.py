@@ -1,0 +1,41 @@
+"""What the trace tests share."""
+
+import json
+import subprocess
+import sys
+
+import trio
+
+import streamrt as srt
+from tests.support import ROOT
+
+TRACES = ROOT / "traces"
+
+
+def recorded(log, main, *args, values=True, **options):
+    """Record an async function, and return its result."""
+    with srt.trace.record(log, values, overwrite=True, **options):
+        return trio.run(main, *args)
+
+
+def lines(log, event=None):
+    records = [json.loads(line) for line in log.read_bytes().splitlines()]
+    return [record for record in records if event in {None, record["event"]}]
+
+
+def rewrite(log, change):
+    """Let a function edit each record in place, or drop it by returning False."""
+    records = [record for record in lines(log) if change(record) is not False]
+    log.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def cli(*args, cwd=ROOT):
+    command = [sys.executable, "-m", "streamrt", *map(str, args)]
+    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120)
+    return result.returncode, result.stdout, result.stderr
+
+
+def here(offset=0):
+    """Return how a trace's name for the caller's line ends."""
+    frame = sys._getframe(1)
+    return f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno + offset}"

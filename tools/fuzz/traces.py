@@ -1,0 +1,179 @@
+"""Mutate the sample traces and put them through every tool: `python -m tools.fuzz.traces`.
+
+Anything but a result or a FormatError is a finding. So is an export that does not parse, a slice
+that does not load, and a case that takes long. A case depends on the seed and its number alone.
+"""
+
+import argparse
+import copy
+import faulthandler
+import itertools
+import json
+import random
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from xml.etree import ElementTree
+
+import streamrt as srt
+from streamrt.cli import trace_text
+from streamrt.trace._machine import OPERATORS
+from streamrt.trace._reader import DTYPES
+
+ROOT = Path(__file__).parents[2]
+FIXTURE = ROOT / "tests/trace/version1/run.jsonl"
+SAMPLES = [FIXTURE, FIXTURE, FIXTURE, *sorted(ROOT.glob("traces/*.jsonl"))]
+NUMBERS = [0, 0, 1, 1, 2, 3, 4, 8, 16, -1, -4, 255, 2**20, 2**31, 2**40, 2**55, 2**61, 2**64]
+WORDS = {
+    "operator": [*sorted(OPERATORS), "kernel", "eval"],
+    "dtype": [*DTYPES, "object"],
+    "kind": ["launch", "upload", "download", "record", "block", "net", "while", "if", "opaque"],
+}
+ODD = [
+    None,
+    True,
+    1.5,
+    1e9,
+    -1e9,
+    1e-300,
+    "",
+    "\x1b[2J</text>\0",
+    "../x",
+    "f" * 16,
+    [],
+    [0],
+    [1],
+    {},
+]
+PATIENCE = 20
+
+
+def places(value: object) -> Iterator[tuple[dict | list, object]]:
+    """Yield each container inside a value, with each of its keys."""
+    if isinstance(value, dict | list):
+        for key in list(value) if isinstance(value, dict) else range(len(value)):
+            if key != "event":
+                yield value, key
+                yield from places(value[key])
+
+
+def mutate(rng: random.Random, records: list[dict]) -> None:
+    kind = rng.choice(sorted({record["event"] for record in records} | {"command"}))
+    at = rng.choice([n for n, record in enumerate(records) if record["event"] == kind] or [0])
+    record, twin = records[at], rng.choice([r for r in records if r["event"] == kind] or records)
+    owner, key = rng.choice(list(places(record)) or [({"": 0}, "")])
+    old = owner[key]
+    match rng.randrange(12):
+        case 0:
+            del records[at]
+        case 1:
+            records.insert(rng.randrange(len(records)), records.pop(at))
+        case 2:
+            del owner[key]
+        case 3:
+            owner[key] = copy.deepcopy(rng.choice(ODD))
+        case 4 | 5:
+            field = rng.choice(list(twin))
+            record[field] = copy.deepcopy(twin[field])
+        case 6 if isinstance(old, list):
+            old += copy.deepcopy(old)
+        case 7 if kind == "layout":
+            record["shape"] = [rng.choice(NUMBERS) for _ in range(rng.randrange(4))]
+            record["strides"] = [rng.choice([0, 0, 4, 8, -4]) for _ in record["shape"]]
+        case _ if key in WORDS:
+            owner[key] = rng.choice(WORDS[key])
+        case _ if isinstance(old, bool):
+            owner[key] = not old
+        case _ if isinstance(old, int | float):
+            owner[key] = rng.choice([old + 1, old - 1, -old, old * 2, rng.choice(NUMBERS)])
+
+
+def make_case(rng: random.Random, folder: Path) -> Path:
+    sample, log = rng.choice(SAMPLES), folder / "case.jsonl"
+    records = [json.loads(line) for line in sample.read_bytes().splitlines()]
+    for _ in range(rng.choice([1, 1, 2, 3, 5])):
+        mutate(rng, records)
+    data = bytearray("".join(json.dumps(record) + "\n" for record in records).encode())
+    if rng.random() < 0.05:
+        at = rng.randrange(len(data))
+        data[at : at + rng.choice([1, len(data)])] = rng.randbytes(1)
+    log.write_bytes(data)
+    values = log.with_suffix(".values")
+    shutil.rmtree(values, ignore_errors=True)
+    if sample.with_suffix(".values").exists():
+        shutil.copytree(sample.with_suffix(".values"), values)
+        if rng.random() < 0.1:
+            victim = rng.choice(sorted(values.iterdir()))
+            victim.write_bytes(rng.randbytes(rng.choice([victim.stat().st_size] * 3 + [1])))
+    return log
+
+
+def exercise(log: Path) -> str:
+    try:
+        report = srt.trace.check(log)
+    except srt.FormatError:
+        return "refused"
+    list(trace_text.checked(report))
+    list(trace_text.summary(srt.trace.show(log)))
+    srt.trace.export(log, log.with_suffix(".svg"))
+    ElementTree.parse(log.with_suffix(".svg"))
+    srt.trace.export(log, log.with_suffix(".json"))
+    json.loads(log.with_suffix(".json").read_bytes())
+
+    one = log.with_name("one.jsonl")
+    try:
+        srt.trace.slice(log, one, {"request_id": 42}, overwrite=True)
+    except ValueError as error:
+        if "no command" not in str(error):
+            raise
+    else:
+        srt.trace.check(one)
+
+    limits = {"max_memory": 4 << 20, "max_steps": 20_000}
+    with suppress(srt.FormatError):
+        list(trace_text.replayed(srt.trace.replay(log, "cpu", schedules=1, **limits)))
+        if 4 in {leg.command.id for leg in srt.trace.show(log).critical_path}:
+            srt.trace.replay(log, "cpu", until=4, **limits)
+        return "replayed"
+    return "read, but not replayed"
+
+
+def fuzz(folder: Path, seed: int, cases: Iterable[int]) -> tuple[Counter[str], list[str]]:
+    outcomes, findings = Counter[str](), []
+    for number in cases:
+        start = time.monotonic()
+        try:
+            outcomes[exercise(make_case(random.Random(f"{seed}/{number}"), folder))] += 1
+        except Exception:
+            findings.append(f"--seed {seed} --case {number}\n{traceback.format_exc()}")
+        if time.monotonic() - start > PATIENCE:
+            findings.append(f"--seed {seed} --case {number} took over {PATIENCE} s")
+    return outcomes, findings
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--case", type=int, help="run only this one")
+    args = parser.parse_args()
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(args.seconds + 3 * PATIENCE, exit=True)
+    deadline = time.monotonic() + args.seconds
+    cases = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count())
+    with tempfile.TemporaryDirectory() as folder:
+        outcomes, findings = fuzz(
+            Path(folder), args.seed, cases if args.case is None else [args.case]
+        )
+    print(*findings, f"{dict(outcomes)}, {len(findings)} findings", sep="\n")
+    return 1 if findings else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
