@@ -52,6 +52,8 @@ public:
         alignas(cache_line) double values[item_length];
         for (int64 item = first; item < end; ++item) {
             char* source = address(words[0]) + item * item_length * size_;
+            for (int64 at = 0; at < item_length * size_; at += cache_line)
+                __builtin_prefetch(source + item_length * size_ + at);
             call(widen_, {bytes_of(values), 0, 8}, {source, 0, size_}, length_of(item));
             isa_.pack(values, length_of(item), planes_of(item, words[3], words));
         }
