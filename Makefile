@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 
 GPU := $(if $(wildcard /dev/nvidiactl /dev/dxg),.venv/.has-gpu)
 
-.PHONY: build demo test test-large lint bench sanitize clean
+.PHONY: build demo test test-large lint bench soak fuzz sanitize clean
 .NOTPARALLEL:
 
 build: build/release/build.ninja
@@ -16,7 +16,7 @@ demo: build .venv/.has-examples $(GPU)
 	.venv/bin/python examples/fill_sinks.py $(ARGS)
 
 test: build .venv/.has-test
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m tools.suite $(ARGS)
 
 test-large: build .venv/.has-test
 	.venv/bin/python -m pytest -m large $(ARGS)
@@ -29,6 +29,13 @@ lint: .venv/.has-lint
 
 bench: build .venv/.has-bench $(GPU)
 	.venv/bin/python -m tools.bench $(ARGS)
+
+soak: build .venv/.has-test
+	tools/gpusim/run --gpus 2 -- .venv/bin/python -m tools.soak $(ARGS)
+
+fuzz: build .venv/.has-test
+	.venv/bin/python -m tools.fuzz.nets --seconds 180 $(ARGS)
+	.venv/bin/python -m tools.fuzz.traces --seconds 180 $(ARGS)
 
 sanitize: build/thread/build.ninja build/address/build.ninja
 	.venv/bin/cmake --build build/thread
