@@ -13,6 +13,7 @@ from streamrt._model.errors import DeviceLostError, NoDeviceError, StreamrtError
 from streamrt._model.site import describe
 from streamrt._runtime import janitor
 from streamrt._runtime.blocks import BlockCache
+from streamrt._runtime.failure import report_for_the_last_time
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.memory import Pool
 from streamrt._runtime.plan import Plan
@@ -299,8 +300,6 @@ def _after_fork() -> None:
             each._lost = _FORKED
             for line in each._lines:
                 line.direct = False
-                for failure in line.failures:
-                    failure.received = True  # the parent's to report
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -308,6 +307,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @atexit.register
 def _shut_down() -> None:
+    report_for_the_last_time()
     opened = [] if _forked else [each for each in _known.values() if each._opened]
     with lock:
         for each in opened:

@@ -4,9 +4,11 @@ Memory is marked as commands are submitted, not as they are enqueued: by then, a
 depends on has either succeeded or failed.
 """
 
-import atexit
 import inspect
+import os
+import threading
 import traceback
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from weakref import WeakSet
@@ -15,12 +17,16 @@ from streamrt._model.atlas import Atlas
 from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError
 from streamrt._model.extent import Extent, Runs
 from streamrt._model.site import Site, describe
+from streamrt._runtime import janitor
 from streamrt._runtime.regions import Region
 from streamrt._support import log
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _unreported: "WeakSet[Failure]" = WeakSet()
+_unlogged: deque[tuple[str, BaseException | None]] = deque()
+_logging = threading.Lock()
+_exiting = False
 
 
 class Failure:
@@ -58,11 +64,12 @@ class Failure:
         return error
 
     def report(self) -> None:
-        """Log the failure if nobody has received it."""
+        """Have the failure logged if nobody has received it, though not in this finaliser."""
         # Abandoned work, which has no cause, is no news, and a lost device was logged already.
-        if not (self.received or isinstance(self.cause, DeviceLostError | None)):
+        if not (self.received or _exiting or isinstance(self.cause, DeviceLostError | None)):
             self.received = True
-            log.warning("nobody awaited a failed command", failure=str(self), exc_info=self.cause)
+            _unlogged.append((str(self), self.cause))
+            janitor.later(_log_unreceived)
 
     __del__ = report
 
@@ -76,10 +83,31 @@ def _let_go(error: BaseException) -> None:
                 frame.clear()
 
 
-@atexit.register
-def _report_at_exit() -> None:
+def _log_unreceived() -> None:
+    with _logging:
+        while _unlogged:
+            failure, cause = _unlogged.popleft()
+            log.warning("nobody awaited a failed command", failure=failure, exc_info=cause)
+
+
+def report_for_the_last_time() -> None:
+    """Log what nobody has received. Later failures come of the interpreter's exit itself."""
+    global _exiting
     for failure in list(_unreported):
         failure.report()
+    _log_unreceived()
+    _exiting = True
+
+
+def _forget_in_child() -> None:
+    """Leave the parent's failures for the parent to report."""
+    _logging._at_fork_reinit()  # type: ignore[attr-defined]
+    _unlogged.clear()
+    for failure in _unreported:
+        failure.received = True
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class FailedError(Exception):

@@ -6,11 +6,11 @@ cancellation pierces its shields. Neither library is imported until a task of it
 
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import cache
 from time import perf_counter
-from typing import Protocol
+from typing import Any, Protocol
 
 import sniffio
 
@@ -124,13 +124,13 @@ def interrupt_check() -> Callable[[], None]:
     Under `asyncio.run`, Ctrl-C raises nothing: it cancels the main task, which is not listening.
     """
     asyncio = sys.modules.get("asyncio")
-    tasks = asyncio.all_tasks() if asyncio and asyncio._get_running_loop() else ()
+    tasks: Collection[Any] = asyncio.all_tasks() if asyncio and asyncio._get_running_loop() else ()
     cancels = sum(task.cancelling() for task in tasks)
     running = current_task()
 
     def check() -> None:
         if asyncio and sum(task.cancelling() for task in tasks) > cancels:
-            mine = any(task is running and task.cancelling() for task in tasks)
+            mine = any(task.cancelling() and task is running for task in tasks)
             raise asyncio.CancelledError if mine else KeyboardInterrupt
 
     return check

@@ -3,13 +3,16 @@
 import os
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from streamrt._support import log
 
+_IDLE = 2.0
+"""Seconds without work after which a thread ends."""
+
 
 class Workers:
-    """Threads that start on demand, up to a limit, and run functions in the order given.
+    """Threads that come and go with demand, up to a limit, and run functions in the order given.
 
     ThreadPoolExecutor would not do: the interpreter joins its threads at exit, so one stuck
     function would hang the program, and a finaliser cannot safely submit to it.
@@ -40,11 +43,20 @@ class Workers:
     def _serve(self) -> None:
         while True:
             try:
-                self._work.get()()
-            except Exception as error:
-                log.warning("a helper thread raised", pool=self._name, exc_info=error)
-            with self._lock:
-                self._unfinished -= 1
+                self._run(self._work.get(timeout=_IDLE))
+            except Empty:
+                with self._lock:
+                    if self._threads > self._unfinished:
+                        self._threads -= 1
+                        return
+
+    def _run(self, function: Callable[[], object]) -> None:
+        try:
+            function()
+        except Exception as error:
+            log.warning("a helper thread raised", pool=self._name, exc_info=error)
+        with self._lock:
+            self._unfinished -= 1
 
 
 compilers = Workers("compile", 4)

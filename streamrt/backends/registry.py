@@ -42,7 +42,8 @@ def lookup(device_type: str) -> Backend:
             try:
                 _made[device_type] = _factories[device_type]()
             except UnavailableError as error:
-                _made[device_type] = error
+                # A new one, since the traceback would keep the first caller's variables for ever.
+                _made[device_type] = UnavailableError(str(error), present=error.present)
         found = _made[device_type]
     if isinstance(found, UnavailableError):
         raise UnavailableError(str(found), present=found.present)

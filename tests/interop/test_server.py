@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import trio
 
-from tests.support import ROOT, assert_same
+from tests.support import ROOT, assert_same, eventually
 
 ENDLESS = "tolerance=1e-300"
 
@@ -99,8 +99,9 @@ async def test_two_hundred_requests_of_which_a_third_give_up(cpu, loop):
                     nursery.start_soon(request, client, number)
             await health_when(client, **idle, streams=before["streams"])
         counts.append(threads(process))
+        await eventually(lambda: threads(process) <= counts[0])
     assert len(outcomes) == 400
-    # Helper threads start on demand, up to fixed limits that have nothing to do with the load.
+    # Helper threads come on demand, up to fixed limits that have nothing to do with the load.
     assert max(counts) <= counts[0] + 6
 
 

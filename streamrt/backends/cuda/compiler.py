@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import streamrt
 from streamrt._model.errors import CompileError
 from streamrt._support import log
 
@@ -64,7 +63,7 @@ def architectures() -> tuple[int, ...]:
 
 @functools.cache
 def _headers() -> dict[bytes, bytes]:
-    root = Path(streamrt.__file__).parent / "kernels"
+    root = Path(__file__).parents[2] / "kernels"
     paths = [root / "elements.h", *sorted(root.glob("cuda/*.cuh"))]
     return {path.relative_to(root).as_posix().encode(): path.read_bytes() for path in paths}
 
