@@ -5,6 +5,9 @@
 // at the end of every segment. All that says how far a run has come is in that table, so a run can
 // leave the graph at the start of any loop's round, and a new launch takes it up again.
 //
+// A handle is a parameter of the kernel that sets it, and that kernel comes directly before the
+// handle's node or last in its WHILE body. NVIDIA documents no other arrangement.
+//
 // streamrt/backends/cuda/flow.py writes the table.
 
 #pragma once
@@ -18,7 +21,7 @@ namespace srt {
 
 enum class Op : uint64 {
     end,      // Leave the graph for good.
-    segment,  // Run the segment whose handle is `value`.
+    segment,  // Run the segment whose number is `value`.
     round,    // Take exit 1 if told to stop. If time is up, leave the graph to come back here.
     peek,     // Take exit 1 if told to stop or if time is up.
     test,     // Take exit 1 if the byte at `value` is false. Past `limit` rounds, leave for good.
@@ -40,6 +43,10 @@ struct Table {
     __device__ Instruction& operator[](uint64 at) {
         return reinterpret_cast<Instruction*>(this + 1)[at];
     }
+    __device__ bool goes_on() { return (*this)[position].op == Op::segment; }
+    __device__ bool is_next(uint64 segment) {
+        return goes_on() && (*this)[position].value == segment;
+    }
 };
 
 struct ControlArguments {
@@ -47,7 +54,13 @@ struct ControlArguments {
     uint64 table;             // A copy in device memory, for the length of a launch.
     uint64 instructions;
     uint64 scratch;
-    uint64 outer;  // The handle of the WHILE node around all segments.
+    uint64 handle;   // The one that this kernel sets.
+    uint64 segment;  // The number of the segment whose handle that is.
+    uint64 repeats;  // Whether that segment is a WHILE node.
+};
+
+struct TallyArguments {
+    uint64 total;
 };
 
 SRT_INLINE uint64 now() {
@@ -56,17 +69,14 @@ SRT_INLINE uint64 now() {
     return nanoseconds;
 }
 
-// Follow instructions up to the next segment and switch it on, or else switch the graph off.
+// Follow instructions up to the next segment, or to where the run leaves the graph.
 // A launch that has just `opened` passes its first round whatever the time, so it gets somewhere.
-SRT_INLINE void steer(const ControlArguments& arguments, bool opened) {
+SRT_INLINE Table& steer(const ControlArguments& arguments, bool opened) {
     // This read crosses the bus. Starting it first lets the others overlap it.
     const uint64 stop = *global<volatile uint64>(arguments.stop);
     Table& table = *global<Table>(arguments.table);
     uint64 position = table.position;
-    if (!opened) {
-        cudaGraphSetConditional(table[position].value, 0);
-        position = table[position].exits[0];
-    }
+    if (!opened) position = table[position].exits[0];
 #pragma unroll 1
     for (;; opened = false) {
         Instruction& instruction = table[position];
@@ -88,8 +98,7 @@ SRT_INLINE void steer(const ControlArguments& arguments, bool opened) {
         position = instruction.exits[exit];
     }
     table.position = position;
-    if (table[position].op == Op::segment) cudaGraphSetConditional(table[position].value, 1);
-    else cudaGraphSetConditional(arguments.outer, 0);
+    return table;
 }
 
 SRT_INLINE void copy_table(uint64 target, uint64 source, uint64 instructions) {
@@ -113,17 +122,26 @@ extern "C" __global__ void open_launch(const srt::ControlArguments arguments) {
     if (threadIdx.x != 0) return;
     Table& table = *global<Table>(arguments.table);
     table.deadline = now() + table.slice;
-    // Handles start out undefined.
-#pragma unroll 1
-    for (uint64 at = 0; at < arguments.instructions; ++at) {
-        if (table[at].op == Op::segment) cudaGraphSetConditional(table[at].value, 0);
-    }
-    cudaGraphSetConditional(arguments.outer, 1);
-    steer(arguments, true);
+    cudaGraphSetConditional(arguments.handle, steer(arguments, true).goes_on());
+}
+
+extern "C" __global__ void enter_segment(const srt::ControlArguments arguments) {
+    srt::Table& table = *srt::global<srt::Table>(arguments.table);
+    cudaGraphSetConditional(arguments.handle, table.is_next(arguments.segment));
 }
 
 extern "C" __global__ void end_segment(const srt::ControlArguments arguments) {
-    srt::steer(arguments, false);
+    srt::Table& table = srt::steer(arguments, false);
+    if (arguments.repeats) cudaGraphSetConditional(arguments.handle, table.is_next(arguments.segment));
+}
+
+extern "C" __global__ void end_pass(const srt::ControlArguments arguments) {
+    cudaGraphSetConditional(arguments.handle, srt::global<srt::Table>(arguments.table)->goes_on());
+}
+
+// The body of the trial loop. What it adds, and where, shows which parameters it was launched with.
+extern "C" __global__ void tally(const srt::TallyArguments arguments) {
+    if (blockIdx.x == 0) *srt::global<volatile srt::uint64>(arguments.total) += gridDim.x;
 }
 
 extern "C" __global__ void close_launch(const srt::ControlArguments arguments) {

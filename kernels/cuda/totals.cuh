@@ -89,9 +89,11 @@ struct Scratch {
     // that the others wrote before they arrived. Every thread of the block must call this.
     __device__ __forceinline__ bool arrives_last(uint32 counter, uint32 blocks) {
         __shared__ bool last;
-        __threadfence();
         __syncthreads();
         if (threadIdx.x == 0) {
+            // A fence releases only through an atomic of its own thread, and covers the other
+            // threads' writes only if it follows the barrier.
+            __threadfence();
             last = atomicInc(&arrivals[counter], blocks - 1) == blocks - 1;  // Wraps to zero.
             __threadfence();
         }

@@ -14,6 +14,8 @@ from tests.cuda.test_queue import new_code
 
 pytestmark = pytest.mark.gpu
 
+SETTERS = {"open_launch", "enter_segment", "end_pass"}
+
 
 @pytest.fixture(params=[0, 1000], ids=["leaving every round", "in one launch"])
 def _slices(request, monkeypatch):
@@ -256,3 +258,45 @@ def test_a_driver_without_conditional_nodes_refuses(rig):
     output, _ = simulate("--no-conditional-nodes", REFUSED)
     assert output.startswith("ProgramRefusedError")
     assert "NOT_SUPPORTED" in output
+
+
+def test_a_driver_that_loses_updates_refuses_after_one_trial(rig):
+    again = """
+assert "trial" in str(start(rig.queue, rig.endless(increment))[1].result(60))
+assert gpusim.call_counts()["cuGraphLaunch"] == 2 and rig.read(count) == 0
+"""
+    output, _ = simulate("--drop-body-updates", REFUSED + again)
+    assert output.startswith("ProgramRefusedError")
+    assert "a trial loop gave a wrong result" in output
+
+
+def test_handles_are_set_only_before_their_node_or_last_in_its_body(rig, monkeypatch):
+    model, set_by, tested, owners = Model(rig, 3), {}, [], {}
+    add_kernel, add_node = graphs.Executable._add_kernel, graphs.Executable._add_conditional
+    new_handle, last_in = graphs.Executable._new_handle, {}
+
+    def note_handle(self, graph):
+        handle = new_handle(self, graph)
+        owners[int(handle)] = int(graph)
+        return handle
+
+    def note_kernel(self, graph, after, launch):
+        node = last_in[int(graph)] = add_kernel(self, graph, after, launch)
+        if launch.kernel.plan.function in SETTERS or launch.words[7:] == (True,):
+            set_by.setdefault(launch.words[5], set()).add(int(node))
+        return node
+
+    def note_conditional(self, graph, after, handle, *, repeats):
+        node, body = add_node(self, graph, after, handle, repeats=repeats)
+        tested.append((int(handle), int(graph), *after, int(body) if repeats else None))
+        return node, body
+
+    monkeypatch.setattr(rig.processor, "graphs", graphs.Graphs())
+    monkeypatch.setattr(graphs.Executable, "_new_handle", note_handle)
+    monkeypatch.setattr(graphs.Executable, "_add_kernel", note_kernel)
+    monkeypatch.setattr(graphs.Executable, "_add_conditional", note_conditional)
+    assert finish(rig.queue, model.program) == model.outcome
+    assert len(tested) > 2
+    for handle, graph, before, body in tested:
+        assert owners[handle] == graph
+        assert set_by[handle] == {int(before), int(last_in[body] if body else before)}

@@ -132,9 +132,9 @@ class Flow:
         start.exits, test.exits = (first, self._end(on_stop)), (body, then)
         return at_start
 
-    def table(self, handles: Sequence[int], serial: int, nanoseconds: int) -> list[int]:
-        """Return the table for a new run, given the conditional handle of each segment."""
-        values = {s.position: handle for s, handle in zip(self.segments, handles, strict=True)}
+    def table(self, serial: int, nanoseconds: int) -> list[int]:
+        """Return the table for a new run."""
+        values = {segment.position: number for number, segment in enumerate(self.segments)}
         words = [serial, nanoseconds, 0, self._start]
         for position, step in enumerate(self._code):
             words += [step.op, values.get(position, step.value), step.limit, 0, *step.exits, 0, 0]

@@ -14,17 +14,24 @@ from streamrt._model.program import Program
 from streamrt._support.threads import compilers
 from streamrt.backends.cuda import codegen
 from streamrt.backends.cuda.driver import Handle, call, cu
-from streamrt.backends.cuda.flow import Flow, Launch
-from streamrt.backends.cuda.plans import Plan
+from streamrt.backends.cuda.flow import Flow, Launch, Segment
+from streamrt.backends.cuda.plans import BLOCK, Plan
 
 if TYPE_CHECKING:
     from streamrt.backends.cuda.processor import CudaProcessor
 
 MOST_IDLE = 64
 
-_OPEN = Plan(codegen.CONTROL, "open_launch", words=6, grid=(1, 1, 1))
-_STEER = Plan(codegen.CONTROL, "end_segment", words=6, grid=(1, 1, 1), block=(1, 1, 1))
-_CLOSE = Plan(codegen.CONTROL, "close_launch", words=6, grid=(1, 1, 1))
+_CONTROLS = {
+    name: Plan(codegen.CONTROL, name, words=8, grid=(1, 1, 1), block=(threads, 1, 1))
+    for name, threads in (
+        ("open_launch", BLOCK),
+        ("enter_segment", 1),
+        ("end_segment", 1),
+        ("end_pass", 1),
+        ("close_launch", BLOCK),
+    )
+}
 
 
 class Executable:
@@ -33,11 +40,10 @@ class Executable:
     def __init__(self, processor: "CudaProcessor", flow: Flow) -> None:
         """Build and instantiate the graph. Blocks."""
         self.structure = flow.structure
-        self.handles: list[int] = []
         self._context = processor.context
         self._nodes: list[Handle] = []
         self._bound = list(flow.launches)
-        opener, steerer, closer = map(processor.modules.load, (_OPEN, _STEER, _CLOSE))
+        self._controls = {name: processor.modules.load(plan) for name, plan in _CONTROLS.items()}
 
         with self._context.current(), ExitStack() as stack:
             table_bytes = 8 * flow.table_words
@@ -51,36 +57,47 @@ class Executable:
 
             self._graph = call(cu.cuGraphCreate, 0)
             stack.callback(cu.cuGraphDestroy, self._graph)
-            outer = self._new_handle()
             table = self._scratch + flow.scratch
-            control = (host, host + 8, table, flow.instructions, self._scratch, int(outer))
-            opening = self._add_kernel(self._graph, [], Launch(opener, control))
-            loop, body = self._add_conditional(self._graph, [opening], outer, repeats=True)
-            self._add_segments(body, flow, Launch(steerer, control))
-            self._add_kernel(self._graph, [loop], Launch(closer, control))
+            self._shared_words = (host, host + 8, table, flow.instructions, self._scratch)
+            self._add_flow(flow)
 
             with self._context.exclusive():
                 self.handle = call(cu.cuGraphInstantiate, self._graph, 0)
             stack.callback(cu.cuGraphExecDestroy, self.handle)
             self._resources = stack.pop_all()
 
-    def _new_handle(self) -> Handle:
-        return call(cu.cuGraphConditionalHandleCreate, self._graph, self._context.handle, 0, 0)
+    def _new_handle(self, graph: Handle) -> Handle:
+        """Return a handle for a node that is to go directly into a graph."""
+        return call(cu.cuGraphConditionalHandleCreate, graph, self._context.handle, 0, 0)
 
-    def _add_segments(self, graph: Handle, flow: Flow, steer: Launch) -> None:
-        before: list[Handle] = []
-        for segment in flow.segments:
-            handle = self._new_handle()
-            self.handles.append(int(handle))
-            node, body = self._add_conditional(graph, before, handle, repeats=segment.repeats)
-            before = [node]
-            inside: list[Handle] = []
-            for launch in segment.launches:
-                inside = [self._add_kernel(body, inside, launch)]
-                self._nodes += inside
-            self._add_kernel(body, inside, steer)
-        if not before:
-            call(cu.cuGraphAddEmptyNode, graph, [], 0)
+    def _control(
+        self, name: str, handle: Handle = 0, segment: int = 0, *, repeats: bool = False
+    ) -> Launch:
+        return Launch(self._controls[name], (*self._shared_words, int(handle), segment, repeats))
+
+    def _add_flow(self, flow: Flow) -> None:
+        handle = self._new_handle(self._graph)
+        opening = self._add_kernel(self._graph, [], self._control("open_launch", handle))
+        loop, body = self._add_conditional(self._graph, [opening], handle, repeats=True)
+        last: list[Handle] = []
+        for number, segment in enumerate(flow.segments):
+            last = [self._add_segment(body, last, number, segment)]
+        self._add_kernel(body, last, self._control("end_pass", handle))
+        self._add_kernel(self._graph, [loop], self._control("close_launch"))
+
+    def _add_segment(
+        self, graph: Handle, after: Sequence[Handle], number: int, segment: Segment
+    ) -> Handle:
+        handle = self._new_handle(graph)
+        entry = self._add_kernel(graph, after, self._control("enter_segment", handle, number))
+        node, body = self._add_conditional(graph, [entry], handle, repeats=segment.repeats)
+        last: list[Handle] = []
+        for launch in segment.launches:
+            last = [self._add_kernel(body, last, launch)]
+            self._nodes += last
+        ending = self._control("end_segment", handle, number, repeats=segment.repeats)
+        self._add_kernel(body, last, ending)
+        return node
 
     def _add_kernel(self, graph: Handle, after: Sequence[Handle], launch: Launch) -> Handle:
         parameters, _storage = launch.kernel.describe_node(launch.words, self._scratch)
@@ -129,6 +146,8 @@ class Graphs:
         self._flows: weakref.WeakKeyDictionary[Program, Flow] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
         self._idle: list[Executable] = []  # the longest idle first
+        self.trial_lock = threading.Lock()
+        self.passed_trial: bool | None = None
 
     def flow(self, program: Program) -> Flow:
         """Return a program's flow, which is laid out once."""

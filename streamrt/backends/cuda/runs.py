@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from streamrt._model.errors import DeviceLostError
 from streamrt._model.program import Outcome, Program
 from streamrt._support.threads import compilers
+from streamrt.backends.cuda import trial
 from streamrt.backends.cuda.graphs import Executable
 from streamrt.backends.protocol import ProgramRefusedError
 
@@ -66,6 +67,7 @@ class Run:
 
     def _prepare(self) -> None:
         try:
+            trial.require(self._processor)
             # While this waited for a thread, another run may have finished with its executable.
             executable = self._executable or self._processor.graphs.take(self._flow)
             self._executable = executable = executable or Executable(self._processor, self._flow)
@@ -94,7 +96,7 @@ class Run:
         assert executable is not None
         if not self._launched:
             executable.bind(flow, executable.stale(flow))
-            executable.table[:] = flow.table(executable.handles, self._serial, int(SLICE * 1e9))
+            executable.table[:] = flow.table(self._serial, int(SLICE * 1e9))
         if self._stopped:
             self.stop()
         return self._queue.launch_graph(executable.handle)

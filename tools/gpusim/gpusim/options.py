@@ -19,6 +19,7 @@ class Options:
     no_peer_access: bool = False
     drop_peer_writes: bool = False
     no_conditional_nodes: bool = False
+    drop_body_updates: bool = False
     report_leaks: bool = False
     report_blocking: bool = False
     coverage: str | None = None

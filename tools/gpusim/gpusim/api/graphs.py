@@ -305,7 +305,8 @@ def cuGraphInstantiateWithParams(out: c_uint64, graph: Graph, params: Instantiat
 def _update(executable: GraphExec, node: Node, kind: int, action: Action) -> None:
     require(node in executable.actions, "the node is not part of this executable graph")
     require(node.kind == kind, "the node is of another type")
-    executable.actions[node] = action
+    if not (options.drop_body_updates and node.graph.body_context):
+        executable.actions[node] = action
 
 
 def cuGraphExecKernelNodeSetParams(executable: GraphExec, node: Node, params: KernelParams) -> None:
