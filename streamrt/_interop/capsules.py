@@ -17,7 +17,7 @@ from streamrt._model.layout import contiguous, strided
 VERSION = (1, 0)
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
-_READ_ONLY = 1
+_READ_ONLY, _COPIED = 1, 2
 _CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 _BFLOAT = 4
 _DTYPES = {
@@ -96,6 +96,11 @@ def read(capsule: object, dtype: dtypes.DType | None = None) -> Extent:
             f"the array's elements are not aligned to {dtype.itemsize} bytes; import a copy of it"
         )
     return Extent(address, layout)
+
+
+def mark_copied(capsule: object) -> None:
+    """Tell the consumer of a versioned capsule that it has the memory to itself."""
+    _Versioned.from_address(_pointer(capsule, b"dltensor_versioned")).flags |= _COPIED
 
 
 def make(

@@ -92,7 +92,10 @@ def export(
     if copy:
         array = region.array().copy()
         extent = Extent(array.ctypes.data, contiguous(layout.dtype, layout.shape))
-        return capsules.make(extent, label, array, versioned=versioned, read_only=False)
+        capsule = capsules.make(extent, label, array, versioned=versioned, read_only=False)
+        if versioned:
+            capsules.mark_copied(capsule)
+        return capsule
     shared.note(lent.lease, region)
     return lent.capsule(versioned=versioned, read_only=versioned and not layout.writable)
 

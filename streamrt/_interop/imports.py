@@ -54,6 +54,8 @@ def from_dlpack(array: Any) -> Tensor:
             f"from_dlpack takes an array with __dlpack__, not {type(array).__name__}; "
             "pass the array itself, or copy it with `await streamrt.upload(array)`"
         )
+    if getattr(array, "is_neg", bool)():  # PyTorch exports the bytes, and drops the pending sign
+        raise BufferError("the tensor is a lazily negated view; import tensor.resolve_neg()")
     device = device_of(array)
     if device.type == "cpu":
         tensor = take(array, device, None)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import streamrt as srt
+from streamrt._interop import capsules
 from streamrt._model import dtypes
 from streamrt.testing import hold
 from tests.support import (
@@ -268,3 +269,18 @@ def test_exit_with_memory_shared_both_ways(torch, ending):
         {ending}
     """)
     assert (code, errors) == (0 if ending == "pass" else 3, "")
+
+
+async def test_a_lazily_negated_view_is_not_imported_with_the_wrong_sign(torch):
+    view = torch.tensor([1 + 2j, 3 + 4j]).conj().imag
+    with pytest.raises(BufferError, match="resolve_neg"):
+        srt.from_dlpack(view)
+    assert await values(srt.from_dlpack(view.resolve_neg())) == [-2, -4]
+
+
+@pytest.mark.parametrize("copy", [False, True])
+async def test_an_export_says_whether_it_is_a_copy(copy):
+    x = srt.zeros(3)
+    await x.wait()
+    _, flags = capsules._open(x.__dlpack__(max_version=(1, 0), copy=copy))
+    assert flags == 2 * copy
