@@ -77,7 +77,8 @@ async def test_a_loop_is_cancelled_while_a_foreign_load_holds_the_drivers_lock()
     async with trio.open_nursery() as loading:
         async with trio.open_nursery() as looping:
             looping.start_soon(loop.run)
-            await eventually(lambda: gpusim.kernel_counts()["end_segment"] > 2)
+            # The trial loop accounts for four.
+            await eventually(lambda: gpusim.kernel_counts()["end_segment"] > 6)
             with raw.current():
                 spinner.start(stream)
             loads = gpusim.call_counts()["cuModuleLoadData"]

@@ -29,7 +29,8 @@ async def test_a_loop_made_anew_for_each_request_builds_one_graph_per_concurrent
         for first in 0, 1000:
             nursery.start_soon(serve, first, 20 if SIMULATED else 500)
     if SIMULATED:
-        assert (gpusim.call_counts() - before)["cuGraphInstantiateWithFlags"] <= 2
+        # The third is the trial loop, unless an earlier test has run it.
+        assert (gpusim.call_counts() - before)["cuGraphInstantiateWithFlags"] <= 3
 
 
 async def test_runs_of_one_structure_share_neither_state_nor_stop_flag():
