@@ -113,6 +113,8 @@ class Pool:
         while self._dropped:
             allocation = self._dropped.popleft()
             allocation.leases -= 1
+            if tap.observer and allocation.leases:
+                tap.observer.returned(allocation)
             if allocation.leases or not (whole := allocation.whole):
                 continue
             if tap.observer:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from streamrt._runtime.job import Job
     from streamrt._runtime.line import Line, Stamp
     from streamrt._runtime.plan import Plan
-    from streamrt._runtime.regions import Region
+    from streamrt._runtime.regions import Allocation, Region
 
 
 class Watch(Protocol):
@@ -52,6 +52,9 @@ class Observer(Protocol):
 
     def woken(self, wait: int) -> None:
         """Note the end of a wait."""
+
+    def returned(self, allocation: "Allocation") -> None:
+        """Note the end of a lease that is not the last, such as that of an exported array."""
 
     def freed(self, whole: "Region") -> None:
         """Note that an allocation's last lease has ended."""

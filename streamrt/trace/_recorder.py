@@ -22,7 +22,7 @@ from streamrt._runtime import tap
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.plan import Plan
-from streamrt._runtime.regions import Region
+from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import lock
 from streamrt._support import log
 from streamrt.backends.protocol import Timestamp
@@ -176,7 +176,7 @@ class Recorder:
         self._position = stamp.position
         # The note is one flat tuple, since the collector's passes over each object that waits for
         # the writer would cost as much as all the rest.
-        note = (
+        note: Note = (
             self._launch, stamp, plan, self._submitted, self._start, end,
             _task(), self._variables(), len(reads), *reads, *writes,
         )  # fmt: skip
@@ -220,6 +220,10 @@ class Recorder:
 
     def woken(self, wait: int) -> None:
         self._notes.append((self._scribe.wake, wait, monotonic()))
+
+    def returned(self, allocation: Allocation) -> None:
+        if contents := self._scribe.written.get(allocation):
+            contents.doubt()
 
     def freed(self, whole: Region) -> None:
         allocation, scribe = whole.allocation, self._scribe

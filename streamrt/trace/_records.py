@@ -159,7 +159,7 @@ class Command(Record):
 class Values(msgspec.Struct, omit_defaults=True, gc=False):
     """What is known of a command's data, by position in its reads or its writes.
 
-    The `shared` inputs are in memory that another library can write.
+    The `shared` inputs are in memory that another library may have written.
     """
 
     inputs: dict[Count, Digest] = {}

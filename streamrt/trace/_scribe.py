@@ -68,7 +68,7 @@ class Scribe:
 
     def write(self, notes: list[Note]) -> None:
         """Take the notes so far out of a list, and write them and the commands that have ended."""
-        closed = [line for line in self._names.streams if line.closed] if notes else []
+        closed = [line for line in self._names.streams if line.closed]
         batch = notes[:]
         del notes[: len(batch)]
         out = self._out

@@ -25,8 +25,19 @@ from streamrt.trace._work import Coverage, Work
 
 T = TypeVar("T")
 
-Written: TypeAlias = dict[Allocation, Coverage]
-"""The bytes that commands in the log have written, and that a replay will therefore have."""
+
+class Contents(Coverage):
+    """The bytes that commands in the log have written, and that a replay will therefore have."""
+
+    doubted = False
+
+    def doubt(self) -> None:
+        """Count on none of them, since another library may have had the memory."""
+        super().__init__()
+        self.doubted = True
+
+
+Written: TypeAlias = dict[Allocation, Contents]
 
 _hashers = Workers("values", 2)
 
@@ -112,7 +123,7 @@ class Sampler(Timer):
         self._wrote: set[Region] = set()
         # An allocation leaves the table when it is freed, which may be before this job runs.
         self._written = {
-            region.allocation: written.setdefault(region.allocation, Coverage())
+            region.allocation: written.setdefault(region.allocation, Contents())
             for region in (*work.reads, *work.writes)
         }
 
@@ -126,6 +137,8 @@ class Sampler(Timer):
         # Python calls and foreign work are never run again, so their inputs are of no use.
         if work.kind != "opaque":
             needed = set(work.flow[0])
+            for device in {region.device for region in needed}:
+                device._pool.collect()  # tells of exports that have just been given back
             for place, region in enumerate(work.reads):
                 lacking = region in needed and self._lacks(region) and not spoiler(region)
                 if (
@@ -134,7 +147,8 @@ class Sampler(Timer):
                     and (name := await self._look(region, self._store.put))
                 ):
                     values.inputs[place] = name
-                    values.shared += (place,) * _shared(region)
+                    if _shared(region) or self._written[region.allocation].doubted:
+                        values.shared += (place,)
         failure = await super().attempt(job)
         if failure:
             for region in work.writes:

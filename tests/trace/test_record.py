@@ -1,5 +1,6 @@
 """What a recording holds, and how it survives kills, full disks, forks and its size cap."""
 
+import gc
 import signal
 import threading
 import time
@@ -12,7 +13,7 @@ import trio
 import streamrt as srt
 from streamrt._runtime import tap
 from streamrt.trace import _recorder
-from tests.support import allocated, counter_loop, explode, python, run_python
+from tests.support import allocated, counter_loop, eventually, explode, python, run_python
 from tests.trace.tools import here, lines, recorded
 
 CAP = 256 << 10
@@ -163,6 +164,21 @@ def test_recording_holds_no_memory(device, log):
     with srt.trace.record(log, values=True):
         trio.run(main)
         assert allocated(device) == before
+
+
+async def test_recording_does_not_keep_a_failure_from_being_logged(log):
+    def logged():
+        gc.collect()
+        return [entry for entry in logs if "on purpose" in entry.get("failure", "")]
+
+    with srt.trace.record(log), structlog.testing.capture_logs() as logs:
+        stream = srt.Stream("cpu")
+        stream.call(explode)
+        await eventually(lambda: b'"done"' in log.read_bytes())
+        stream.close()
+        del stream
+        await eventually(logged)
+    assert len(logged()) == 1
 
 
 def test_a_trace_is_not_overwritten_unasked(log):

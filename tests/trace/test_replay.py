@@ -223,6 +223,17 @@ def test_memory_that_another_library_changes_replays(log):
     assert_replays(log, unchecked=["net", "external"])
 
 
+def test_a_write_through_an_export_that_is_gone_replays(log):
+    async def main():
+        x = srt.zeros(4, device="cpu")
+        await x.wait()
+        np.from_dlpack(x)[1] = 7
+        await srt.add(x, 1).numpy()
+
+    recorded(log, main)
+    assert_replays(log)
+
+
 def test_pytorch_calls_replay_without_pytorch(log):
     torch = pytest.importorskip("torch")
 
