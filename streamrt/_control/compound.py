@@ -1,8 +1,11 @@
 """Commands made of other commands."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import ClassVar
+import copy
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, ClassVar, Self
 
+from streamrt._control.edition import Edition
 from streamrt._model.site import Site
 from streamrt._runtime.call import Call
 from streamrt._runtime.command import Command
@@ -10,6 +13,9 @@ from streamrt._runtime.device import Device
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job, breathe
 from streamrt._runtime.regions import Region
+
+if TYPE_CHECKING:
+    from streamrt._control.net import Net
 
 _BETWEEN_BREATHS = 8
 
@@ -21,29 +27,46 @@ class Compound(Command):
     """Whether it can stop early and still leave a result."""
 
     def __init__(
-        self, name: str, site: Site, members: Sequence[Command], reads: Sequence[Region] = ()
+        self, name: str, site: Site, nets: Sequence["Net"], reads: Sequence[Region] = ()
     ) -> None:
+        members = [command for net in nets for command in net._recorded()]
         super().__init__(
             name,
             site,
             list(dict.fromkeys([*reads, *(region for each in members for region in each.reads)])),
             list(dict.fromkeys(region for each in members for region in each.writes)),
         )
+        self.nets = nets
         self.members = members
+        inner = [member._all_nets for member in members if isinstance(member, Compound)]
+        self._all_nets: list[Net] = list(dict.fromkeys(chain(nets, *inner)))
+        self._edition: Edition | None = None
+
+    def issued(self, site: Site) -> Self:
+        """Return the command as it is to be enqueued now, from a site."""
+        self._edition = Edition.current(self._all_nets, self._edition)
+        twin = copy.copy(self)
+        twin.site = site
+        return twin
+
+
+def edition_of(job: Job) -> Edition:
+    """Return the edition of the command that a job was enqueued for."""
+    assert isinstance(job.command, Compound)
+    assert job.command._edition is not None
+    return job.command._edition
 
 
 class Series(Compound):
     """A net on a stream. Its commands succeed and fail one by one, as if enqueued one by one."""
 
-    def __init__(
-        self, site: Site, members: Sequence[Command], optimised: Callable[[], Sequence[Command]]
-    ) -> None:
-        super().__init__("net", site, members)
-        self._optimised = optimised
+    def __init__(self, site: Site, net: "Net") -> None:
+        super().__init__("net", site, [net])
 
     async def attempt(self, job: Job) -> Failure | None:
         """Attempt each command, and return the first failure."""
-        return await attempt_all(job, self._optimised(), keep_going=True)
+        commands = await edition_of(job).commands()
+        return await attempt_all(job, commands[self.nets[0]], keep_going=True)
 
     def parts(self) -> Sequence[Command]:
         """Return the net's commands."""

@@ -1,18 +1,16 @@
 """The commands behind While and If, which decide on the device or else on the host."""
 
-import copy
-from collections.abc import Sequence
-from typing import Self
+from functools import partial
 
 import numpy as np
 
-from streamrt._control.compound import Compound, attempt_all, devices_of
+from streamrt._control.compound import Compound, attempt_all, devices_of, edition_of
 from streamrt._control.lowering import Lowered
 from streamrt._control.net import Net
 from streamrt._model.errors import LoopLimitError
 from streamrt._model.program import MAX_NESTING, Block, Branch, Loop, Outcome
 from streamrt._model.site import Site, describe
-from streamrt._runtime.command import Command, Launch
+from streamrt._runtime.command import Launch
 from streamrt._runtime.failure import FailedError, Failure, spoil, spoiler
 from streamrt._runtime.job import Job, breathe
 from streamrt._runtime.staging import Mover
@@ -27,18 +25,17 @@ class Decision(Compound):
     def __init__(
         self, name: str, site: Site, condition: Tensor, nets: tuple[Net, Net], resolve: str
     ) -> None:
-        members = [command for net in nets for command in net._recorded()]
-        super().__init__(name, site, members, [condition._region])
+        super().__init__(name, site, nets, [condition._region])
         self.condition = condition
-        self.nets = nets
         self.resolve = resolve
-        inner = [member for member in members if isinstance(member, Decision)]
+        inner = [member for member in self.members if isinstance(member, Decision)]
         self.depth: int = 1 + max((member.depth for member in inner), default=0)
         if self.depth > MAX_NESTING:
             raise ValueError(f"While and If nest at most {MAX_NESTING} deep")
         self.obstacle: str | None = self._find_obstacle()
         """Why the device cannot run it alone."""
-        self._cache: list[Lowered] = []
+        self._identity = object()
+        """Shared by the copies that `issued` makes."""
 
     def _find_obstacle(self) -> str | None:
         if len(devices_of([self])) > 1:
@@ -50,12 +47,6 @@ class Decision(Compound):
             elif not isinstance(member, Launch):
                 return f"{member.name} at {describe(member.site)} runs Python"
         return "a loop in it has resolve='host'" if self.resolve == "host" else None
-
-    def at(self, site: Site) -> Self:
-        """Return the same command, enqueued from somewhere else."""
-        twin = copy.copy(self)
-        twin.site = site
-        return twin
 
     def node(self, first: Block, second: Block) -> Loop | Branch:
         """Return this command as part of a program, given the blocks of its nets."""
@@ -71,9 +62,11 @@ class Decision(Compound):
         """Hand the rest over to the device, or return None if the host has to go on."""
         if self.obstacle:
             return None
-        if not (self._cache and self._cache[0].current()):
-            self._cache[:] = [Lowered(self)]
-        lowered = self._cache[0]
+        edition = edition_of(job)
+        if self._identity not in edition.lowered:
+            lower = partial(Lowered, self, await edition.commands())
+            edition.lowered[self._identity] = await edition.work_out(lower)
+        lowered = edition.lowered[self._identity]
         # Only the host can tell whether the path taken really reads the spoiled memory.
         if lowered.refused or spoiler(*lowered.inputs):
             return None
@@ -95,8 +88,9 @@ class Decision(Compound):
             raise self._cut_short(job)
         return outcome
 
-    async def _run_net(self, job: Job, commands: Sequence[Command]) -> None:
-        if failure := await attempt_all(job, commands, keep_going=False):
+    async def _run_net(self, job: Job, net: Net) -> None:
+        commands = await edition_of(job).commands()
+        if failure := await attempt_all(job, commands[net], keep_going=False):
             raise FailedError(failure)
 
     async def _holds(self, job: Job) -> bool:
@@ -155,7 +149,7 @@ class LoopCommand(Decision):
 
     async def _rounds(self, job: Job) -> tuple[int, bool]:
         rounds = 0
-        test, body = (net._optimised() for net in self.nets)
+        test, body = self.nets
         while not job.stopping.fired:
             if outcome := await self._on_device(job, rounds):
                 return rounds + outcome.entries[Lowered.ROOT_BODY], outcome.ending == "stopped"
@@ -187,4 +181,4 @@ class BranchCommand(Decision):
         """Run the net that the condition chooses."""
         if not await self._on_device(job):
             chosen = self.nets[0 if await self._holds(job) else 1]
-            await self._run_net(job, chosen._optimised())
+            await self._run_net(job, chosen)

@@ -66,7 +66,7 @@ class While:
 
     def launch(self, stream: Stream | None = None) -> Handle[int]:
         """Enqueue the loop as one command. Inside a capture, record it there."""
-        return start(self._command.at(caller()), self._devices, stream)
+        return start(self._command.issued(caller(self._command.site)), self._devices, stream)
 
     async def run(self, stream: Stream | None = None) -> int:
         """Launch the loop, wait for it, and return the number of rounds.
@@ -96,7 +96,7 @@ class If:
 
     def launch(self, stream: Stream | None = None) -> Handle[None]:
         """Enqueue the branch as one command. Inside a capture, record it there."""
-        return start(self._command.at(caller()), self._devices, stream)
+        return start(self._command.issued(caller(self._command.site)), self._devices, stream)
 
 
 def _check_condition(name: str, condition: Tensor) -> None:

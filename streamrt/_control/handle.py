@@ -54,14 +54,14 @@ class Handle(Generic[T]):
         """Stop for a cancelled task, which thereby knows that the work may be cut short."""
         job = self._job
 
-        def excuse() -> None:
+        def forgive() -> None:
             failure = job.failure
             if failure and failure.cause is None and failure.origin == job.stamp.position:
-                failure.received = True
+                failure.excuse()
 
         with lock:
             self.stop()
-            job.line.settled(job.stamp).subscribe(excuse)
+            job.line.settled(job.stamp).subscribe(forgive)
 
 
 def start(command: Compound, devices: Sequence[Device], stream: Stream | None) -> Handle[T]:

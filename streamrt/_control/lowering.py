@@ -1,7 +1,7 @@
 """From a loop or branch to a program that the device runs alone."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 from streamrt._control.net import Net
@@ -23,21 +23,18 @@ class Lowered:
     ROOT_BODY = 1
     """The number of the root's second block."""
 
-    def __init__(self, root: "Decision") -> None:
+    def __init__(self, root: "Decision", commands: Mapping[Net, Sequence[Command]]) -> None:
         self.refused = False
         self.inputs: list[Region] = []
         """The regions that may be read before the program has written them."""
         self._device = root.condition.device
-        self._commands: dict[Net, Sequence[Command]] = {}
+        self._commands = commands
+        self._entered: list[Region] = []
         self._program: Program | None = None
         self._writes: list[list[Region]] = []
         self._loop_bodies: set[int] = set()
         self._survey(root, Atlas())
         self.inputs = list(dict.fromkeys(self.inputs))
-
-    def current(self) -> bool:
-        """Whether the nets still fuse to the same commands."""
-        return all(net._optimised() is commands for net, commands in self._commands.items())
 
     def _survey(self, decision: "Decision", written: Atlas[Region]) -> None:
         first, second = decision.nets
@@ -50,13 +47,13 @@ class Lowered:
         self._survey_maybe(second, written)
 
     def _survey_maybe(self, net: Net, written: Atlas[Region]) -> None:
-        before = set(written)
+        before = len(self._entered)
         self._survey_net(net, written)
-        for region in set(written) - before:
-            written.remove(region)
+        while len(self._entered) > before:
+            written.remove(self._entered.pop())
 
     def _survey_net(self, net: Net, written: Atlas[Region]) -> None:
-        for command in self._commands.setdefault(net, net._optimised()):
+        for command in self._commands[net]:
             if not isinstance(command, Launch):
                 self._survey(cast("Decision", command), written)
                 continue
@@ -65,6 +62,7 @@ class Lowered:
             for region in command.writes:
                 if region not in written:
                     written.add(region)
+                    self._entered.append(region)
 
     def _need(self, region: Region, written: Atlas[Region]) -> None:
         if not any(done.covers(region) for done in written.overlapping(region)):

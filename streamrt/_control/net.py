@@ -26,13 +26,15 @@ class Net:
         self._commands: list[Command] = []
         self._leases: dict[Allocation, Lease] = {}
         self._made: list[Allocation] = []
+        """What the capture allocated, less what has become `_unseen`."""
+        self._unseen: list[Allocation] = []
         self._unusable: str | None = "was not made by `with capture() as net`"
-        self._fused: tuple[int, Sequence[Command]] = (-1, ())
+        self._last_fused: tuple[int, Sequence[Command]] = (-1, ())
 
     def launch(self, stream: Stream | None = None) -> Handle[None]:
         """Enqueue the commands. Inside another capture, record them there."""
         site = caller()
-        return start(Series(site, self._recorded(), self._optimised), self._home(), stream)
+        return start(Series(site, self).issued(site), self._home(), stream)
 
     def _home(self) -> list[Device]:
         return devices_of(self._commands) or [ambient.resolve_device(None)]
@@ -42,15 +44,23 @@ class Net:
             raise ValueError(f"this net {self._unusable}")
         return self._commands
 
-    def _optimised(self) -> Sequence[Command]:
-        """Return the commands fused. The same object comes back until more can be left out."""
-        for device in {allocation.device for allocation in self._made}:
-            device._pool.collect()
-        # Ours is the only lease, so nobody can look at it, now or ever.
-        unseen = {allocation for allocation in self._made if allocation.leases == 1}
-        if self._fused[0] != len(unseen):
-            self._fused = len(unseen), fuse(self._commands, unseen)
-        return self._fused[1]
+    def _version(self) -> int:
+        """Return how many of the net's temporaries nobody can look at, now or ever."""
+        with lock:
+            for device in {allocation.device for allocation in self._made}:
+                device._pool.collect()
+            # A single lease is the net's own.
+            self._unseen += [allocation for allocation in self._made if allocation.leases == 1]
+            self._made = [allocation for allocation in self._made if allocation.leases > 1]
+            return len(self._unseen)
+
+    def _fused(self, version: int) -> Sequence[Command]:
+        """Return the commands fused, without writes that were unseen at a version."""
+        known, commands = self._last_fused
+        if known != version:
+            commands = fuse(self._commands, set(self._unseen[:version]))
+            self._last_fused = version, commands
+        return commands
 
     def __len__(self) -> int:
         return len(self._commands)

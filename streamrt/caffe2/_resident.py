@@ -95,7 +95,6 @@ class Resident:
                         nets = self._net(step.then), self._net(step.otherwise)
                         If(self._inputs(step)[0], *nets).launch()
             self._tag(untagged)
-        net._optimised()  # Fuse on this helper thread, or the launch would do it on the event loop.
         return net
 
     def _tag(self, untagged: dict[Key, Tensor | None]) -> None:

@@ -1,11 +1,16 @@
 """A captured net, which is fused, gives the bits of the same operators enqueued one by one."""
 
+import threading
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamrt as srt
+from streamrt._control.fusion import fuse
 from streamrt._model.dtypes import resolve
+from streamrt.testing import hold
 from tests.conformance.reference import sample
 from tests.support import assert_same
 
@@ -68,11 +73,11 @@ async def test_a_chain_becomes_one_kernel_that_skips_unseen_temporaries(device):
         seen = srt.add(x, 1)
         top = srt.max(srt.multiply(srt.minimum(seen, 50), 2))
     await net.launch().wait()
-    (kernel,) = net._optimised()
+    (kernel,) = net._fused(net._version())
     assert kernel.writes == [seen._region, top._region]
     del seen
     await net.launch().wait()
-    assert net._optimised()[0].writes == [top._region]
+    assert net._fused(net._version())[0].writes == [top._region]
     assert await top.item() == 100
 
 
@@ -87,3 +92,33 @@ async def test_a_temporary_that_another_net_reads_is_written(device):
     first.launch()
     second.launch()
     assert await total.item() == 30
+
+
+@pytest.mark.parametrize("kind", ["net", "while", "if"])
+async def test_a_temporary_is_written_for_a_reader_that_is_still_in_the_backlog(device, kind):
+    x, yes = srt.full(10, 100, "int32"), srt.full((), True)
+    with srt.capture() as net:
+        temporary = srt.add(x, 1)
+        srt.add(temporary, 1, out=x)
+        srt.copy(False, out=yes)
+    with hold(srt.current_stream()):
+        {"net": net, "while": srt.While(yes, net), "if": srt.If(yes, net)}[kind].launch()
+        total = srt.sum(temporary)
+        del temporary
+    assert await total.item() == 1010
+
+
+async def test_a_long_net_is_fused_off_the_loop(device, monkeypatch):
+    x, threads = srt.zeros(4, "int32"), []
+    with srt.capture() as long:
+        for _ in range(40):
+            srt.add(x, x[0], out=x)
+
+    def spy(*args):
+        threads.append(threading.current_thread())
+        return fuse(*args)
+
+    monkeypatch.setattr("streamrt._control.net.fuse", spy)
+    await long.launch().wait()
+    assert len(threads) == 1
+    assert threads[0] is not threading.current_thread()
