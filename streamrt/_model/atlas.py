@@ -23,6 +23,8 @@ class Atlas(Generic[T]):
     """
 
     def __init__(self) -> None:
+        self.claimant: object = None
+        """For the owner's use: who, if anyone, has all of these extents to itself."""
         self._places: dict[T, tuple[_Grid, _Cell]] = {}
         self._grids: dict[_Grid, dict[_Cell, dict[T, None]]] = {}
 

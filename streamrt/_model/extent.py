@@ -46,6 +46,17 @@ class Extent:
         # traceback ever tries to print them.
         return bool(np.may_share_memory(self.array(), other.array(), _SOLVER_STEPS))  # type: ignore[arg-type]
 
+    def ranges(self) -> tuple[int, list[tuple[int, int]]]:
+        """Return the length of each unbroken range, and the strides and counts that repeat it."""
+        layout = self.layout
+        axes = sorted(zip(map(abs, layout.strides), layout.shape, strict=True), reverse=True)
+        steps, counts = zip(
+            *(axis for axis in axes if axis[0]), (1, layout.dtype.itemsize), strict=True
+        )
+        counts, (steps,) = merge_axes(counts, [steps])
+        outer = list(zip(steps, counts, strict=True))
+        return outer.pop()[1] if outer and outer[-1][0] == 1 else 1, outer
+
     def array(self, owner: object = None) -> NDArray[Any]:
         """Return a NumPy array over these bytes, which keeps `owner` alive."""
         layout = self.layout
@@ -72,21 +83,28 @@ class Runs:
         self.ends = ends
 
     @classmethod
-    def of(cls, extent: Extent) -> Self:
-        """Return the bytes of an extent that is not empty."""
-        layout = extent.layout
-        axes = sorted(zip(map(abs, layout.strides), layout.shape, strict=True), reverse=True)
-        axes = [*(axis for axis in axes if axis[0]), (1, layout.dtype.itemsize)]
-        steps, counts = zip(*axes, strict=True)
-        counts, (steps,) = merge_axes(counts, [steps])
-        outer = list(zip(steps, counts, strict=True))
-        length = outer.pop()[1] if outer and outer[-1][0] == 1 else 1
+    def of(cls, extent: Extent, near: "Runs | None" = None) -> Self:
+        """Return the bytes of an extent that is not empty: all, or at least those in `near`."""
+        length, axes = extent.ranges()
         starts = np.array([extent.start], np.int64)
-        for step, count in outer:
-            starts = np.add.outer(starts, np.arange(count) * step).ravel()
-        starts.sort(kind="stable")
-        first = np.flatnonzero(np.r_[True, starts[1:] > starts[:-1] + length])
-        return cls(starts[first], starts[np.r_[first[1:], len(starts)] - 1] + length)
+        for depth, (step, count) in enumerate(axes):
+            if near is None or depth:
+                indices = np.arange(count)
+            else:
+                reach = extent.end - step * (count - 1)
+                first = np.clip((near.starts - reach) // step + 1, 0, count)
+                last = np.clip((near.ends - 1 - extent.start) // step + 1, first, count)
+                indices = np.unique(_counting(first, last - first))
+            starts = np.add.outer(starts, indices * step).ravel()
+        return cls.union(starts, length)
+
+    @classmethod
+    def union(cls, starts: NDArray[np.int64], length: int) -> Self:
+        """Return the bytes of ranges of one length, in any order."""
+        starts = np.sort(starts, kind="stable")
+        apart = starts[1:] > starts[:-1] + length
+        edge = np.ones(min(len(starts), 1), bool)
+        return cls(starts[np.r_[edge, apart]], starts[np.r_[apart, edge]] + length)
 
     def __bool__(self) -> bool:
         return len(self.starts) > 0
@@ -95,7 +113,7 @@ class Runs:
         first = np.searchsorted(other.ends, self.starts, side="right")
         counts = np.searchsorted(other.starts, self.ends) - first
         mine = np.repeat(np.arange(len(counts)), counts)
-        theirs = np.arange(len(mine)) + np.repeat(first - (np.cumsum(counts) - counts), counts)
+        theirs = _counting(first, counts)
         return Runs(
             np.maximum(self.starts[mine], other.starts[theirs]),
             np.minimum(self.ends[mine], other.ends[theirs]),
@@ -103,3 +121,9 @@ class Runs:
 
     def __sub__(self, other: "Runs") -> "Runs":
         return self & Runs(np.r_[-1, other.ends], np.r_[other.starts, np.iinfo(np.int64).max])
+
+
+def _counting(firsts: NDArray[np.int64], counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return `count` consecutive integers from each `first`, one stretch after another."""
+    offsets: NDArray[np.int64] = np.repeat(firsts - (np.cumsum(counts) - counts), counts)
+    return offsets + np.arange(len(offsets))

@@ -33,6 +33,8 @@ class Layout:
         self.frozen = frozen
         """Whether the memory was lent to us read-only."""
         self.size = math.prod(shape)
+        if max(shape, default=0) >> 63 or self.size >> 63:
+            raise ValueError(f"shape {shape} has more elements than a 64-bit index can count")
         self.nbytes = self.size * dtype.itemsize
         spans = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
         self.low = sum(span for span in spans if span < 0) if self.size else 0

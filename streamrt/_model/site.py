@@ -11,11 +11,13 @@ Site: TypeAlias = tuple[CodeType, int]
 _PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
-def caller() -> Site:
-    """Return the innermost site outside streamrt."""
+def caller(fallback: Site | None = None) -> Site:
+    """Return the innermost site outside streamrt, or `fallback` if that is an event loop's."""
     frame = sys._getframe(1)
     while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
         frame = frame.f_back
+    if fallback and frame.f_globals.get("__name__", "").startswith(("trio.", "asyncio.")):
+        return fallback
     return frame.f_code, frame.f_lasti
 
 

@@ -28,7 +28,8 @@ def tensor(name: str, what: str, x: object) -> Tensor:
     """Return an argument that has to be a tensor."""
     if isinstance(x, Tensor):
         return x
-    remedy = "; use `await streamrt.upload(array)`" if isinstance(x, np.ndarray) else ""
+    crossing = "tensor.numpy(out=array)" if what == "out" else "streamrt.upload(array)"
+    remedy = f"; use `await {crossing}`" if isinstance(x, np.ndarray) else ""
     raise TypeError(f"{name}: {what} must be a Tensor, not {type(x).__name__}{remedy}")
 
 

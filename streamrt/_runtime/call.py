@@ -11,11 +11,13 @@ from streamrt._model.dtypes import UINT8
 from streamrt._model.extent import Extent
 from streamrt._model.layout import contiguous
 from streamrt._model.site import Site
+from streamrt._runtime import waiting
 from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
 from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.hostmem import Array
 from streamrt._runtime.job import Job
+from streamrt._runtime.line import Stamp
 from streamrt._runtime.regions import Region, lend
 from streamrt._runtime.signals import offload
 from streamrt._runtime.staging import Mover
@@ -74,7 +76,7 @@ class Call(Command):
     def _run(self, job: Job, args: list[object]) -> Failure | None:
         job.check(self)  # it may have waited long for a thread
         try:
-            self._context.copy().run(self.fn, *args)
+            self._context.copy().run(_call, job.stamp, self.fn, args)
         except BaseException as error:  # even SystemExit only fails the command
             # This frame is still running, so it cannot be cleared, and it holds the arrays.
             traceback = error.__traceback__ and error.__traceback__.tb_next
@@ -82,6 +84,17 @@ class Call(Command):
             del self, job, args
             return failure
         return None
+
+
+def _call(stamp: Stamp, fn: Callable[..., object], args: list[object]) -> None:
+    waiting.running_call.set(stamp)
+    result = fn(*args)
+    if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise TypeError(
+            f"call() runs a plain function, but this one returned {result!r}, whose body never ran"
+        )
 
 
 async def _mirror(job: Job, mover: Mover, regions: Sequence[Region]) -> list[Array]:

@@ -11,15 +11,23 @@ import traceback
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 from weakref import WeakSet
+
+import numpy as np
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError
-from streamrt._model.extent import Extent, Runs
+from streamrt._model.extent import Extent
+from streamrt._model.remainder import Remainder
 from streamrt._model.site import Site, describe
 from streamrt._runtime import janitor
 from streamrt._runtime.regions import Region
+from streamrt._runtime.signals import lock
 from streamrt._support import log
+
+if TYPE_CHECKING:
+    from streamrt._runtime.line import Line
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -40,6 +48,8 @@ class Failure:
         self._what = what
         self.cause = cause
         self.received = False
+        self.keepers: WeakSet[Line] = WeakSet()
+        """The lines that have it ready for `drain` to raise."""
         self.origin = 0
         """The position of the enqueue in which it arose, once a stream has met it."""
         if cause is not None:
@@ -55,9 +65,16 @@ class Failure:
     def __str__(self) -> str:
         return f"{self._name} at {describe(self._site)} {self._what}"
 
+    def excuse(self) -> None:
+        """Note that the program knows of the failure, so that no stream need keep it."""
+        with lock:
+            self.received = True
+            while self.keepers:
+                self.keepers.pop().failures.pop(self, None)
+
     def receive(self) -> StreamrtError:
         """Return the exception for a waiter to raise."""
-        self.received = True
+        self.excuse()
         kind = DeviceLostError if isinstance(self.cause, DeviceLostError) else StreamError
         error = kind(str(self))
         error.__cause__ = self.cause
@@ -75,12 +92,33 @@ class Failure:
 
 
 def _let_go(error: BaseException) -> None:
-    """Empty a traceback's variables, which would keep the failed command's tensors alive."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        # Clearing a suspended generator would close it, and a running frame refuses.
-        if not frame.f_code.co_flags & _RESUMABLE:
-            with suppress(RuntimeError):
-                frame.clear()
+    """Take from an exception what would keep the failed command's tensors alive.
+
+    It could be for ever: spoiled memory refers to its failure, and the collector cannot see
+    through a NumPy array to the lease that closes the cycle.
+    """
+    todo, seen = [error], set()
+    while todo:
+        error = todo.pop()
+        seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # Clearing a suspended generator would close it, and a running frame refuses.
+            if not frame.f_code.co_flags & _RESUMABLE:
+                with suppress(RuntimeError):
+                    frame.clear()
+        if isinstance(error, AttributeError):
+            error.obj = None
+        if any(isinstance(value, np.ndarray) for value in (*error.args, *vars(error).values())):
+            with suppress(AttributeError):  # a frozen dataclass
+                error.args = tuple(map(_detached, error.args))
+            vars(error).update({key: _detached(value) for key, value in vars(error).items()})
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        linked = (error.__cause__, error.__context__, *members)
+        todo += [each for each in linked if each is not None and id(each) not in seen]
+
+
+def _detached(value: object) -> object:
+    return value.copy() if isinstance(value, np.ndarray) and value.base is not None else value
 
 
 def _log_unreceived() -> None:
@@ -125,7 +163,7 @@ class Stain(Extent):
     def __init__(self, region: Region, failure: Failure) -> None:
         super().__init__(region.address, region.layout)
         self.failure = failure
-        self.left: Runs | None = None
+        self.left: Remainder | None = None
 
 
 def spoiler(*regions: Region) -> Failure | None:
@@ -133,7 +171,7 @@ def spoiler(*regions: Region) -> Failure | None:
     for region in regions:
         if stains := region.allocation.stains:
             for stain in stains.overlapping(region):
-                if stain.left is None or region.covers(stain) or stain.left & Runs.of(region):
+                if stain.left is None or region.covers(stain) or stain.left.meets(region):
                     return stain.failure
     return None
 
@@ -159,7 +197,9 @@ def cleanse(regions: Iterable[Region]) -> None:
         if stains := region.allocation.stains:
             for stain in stains.overlapping(region):
                 if not region.covers(stain):
-                    stain.left = (stain.left or Runs.of(stain)) - Runs.of(region)
+                    if stain.left is None:
+                        stain.left = Remainder(stain)
+                    stain.left.remove(region)
                     if stain.left:
                         continue
                 stains.remove(stain)

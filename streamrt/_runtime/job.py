@@ -11,6 +11,7 @@ from types import coroutine
 from typing import TYPE_CHECKING, Any
 
 from streamrt._model.layout import Layout
+from streamrt._model.site import caller
 from streamrt._runtime.command import Command
 from streamrt._runtime.failure import FailedError, Failure, spoil
 from streamrt._runtime.lane import Lane
@@ -22,6 +23,8 @@ from streamrt._support.threads import Workers
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
     from streamrt._runtime.tap import Watch
+
+_SPENT = Command("spent", caller())
 
 
 class Job:
@@ -40,6 +43,7 @@ class Job:
         self.stopping = Signal()
         """Fires when the job's loops should end."""
         self.abandoned = False
+        self._over = False
         self._lane: Lane = self.line
         self._temporaries: list[tuple[Region, Lease]] = []
         self._coroutine: Coroutine[Any, None, None] | None = None
@@ -91,6 +95,7 @@ class Job:
             await self.on(line.device)
         except Exception as error:
             self._fail(error)
+        self._over = True
 
     async def _follow(self, source: Stamp) -> None:
         line, other = self.line, source.line
@@ -111,22 +116,26 @@ class Job:
         spoil(self.command.writes, self.failure)
 
     def step(self) -> None:
-        """Run until the job has to wait or is over."""
-        if self._coroutine is None:
-            self._coroutine = self._run()
-        try:
-            signal = self._coroutine.send(None)
-        except StopIteration:
-            self._finish()
-        except BaseException as error:  # Ctrl-C, which must not leave the line stuck
-            self._fail(error)
-            self._finish()
-            raise
-        else:
-            if signal is None:
-                _ready.append(self)
+        """Run until the job has to wait or is over. A step too many does no harm."""
+        if not self._over:
+            self._coroutine = self._coroutine or self._run()
+            try:
+                signal = self._coroutine.send(None)
+            except StopIteration:
+                pass
+            except BaseException as error:  # Ctrl-C
+                self._fail(error)
+                self._over = True
+                self.line.ticket = self.line.queue.record() or self.line.ticket
+                raise
             else:
-                signal.subscribe(self.wake)
+                if signal is None:
+                    _ready.append(self)
+                else:
+                    signal.subscribe(self.wake)
+                return
+        if self.line.backlog and self.line.backlog[0] is self:
+            self._finish()
 
     def _finish(self) -> None:
         line, stamp = self.line, self.stamp
@@ -134,16 +143,16 @@ class Job:
             if region.device is line.device:
                 region.writes[line] = stamp
         self._temporaries.clear()
-        del self.command, self.waits, self._coroutine  # a handle may keep the job, not its memory
-        self.watch = None
+        # A handle may keep the job, but must not keep its memory.
+        self.command, self.waits, self.watch, self._coroutine = _SPENT, (), None, None
         if self.failure:
             line.note_failure(stamp, self.failure)
+        line.settle(stamp)
         line.backlog.popleft()
         if line.backlog:
             _ready.append(line.backlog[0])
         else:
             line.direct = not (line.closed or line.device._lost)
-        line.settle(stamp)
 
     def wake(self) -> None:
         """Carry on with this job, the head of its backlog, and with whatever that sets free."""
@@ -171,20 +180,21 @@ def _pump() -> None:
     global _pumping, _feeding
     if _pumping:
         return
-    _pumping = True
     try:
+        _pumping = True
         for _ in range(_BURST):
             if not _ready:
                 break
-            _ready.popleft().step()
+            _ready[0].step()  # It stays in line meanwhile, so that after Ctrl-C it is run again.
+            _ready.popleft()
     finally:
         _pumping = False
         if _ready:
             _postponed.extend(_ready)
             _ready.clear()
             if not _feeding:
-                _feeding = True
                 _feeder.submit(_feed)
+                _feeding = True
 
 
 def _feed() -> None:

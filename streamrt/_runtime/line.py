@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from streamrt._model.site import Site, describe
 from streamrt._runtime import janitor
 from streamrt._runtime.failure import Failure
+from streamrt._runtime.interrupts import protected
 from streamrt._runtime.lane import Lane
+from streamrt._runtime.ordering import retire
 from streamrt._runtime.signals import FIRED, Signal, lock
 from streamrt.backends.protocol import Queue
 
@@ -78,7 +80,9 @@ class Line(Lane):
         self.failures: dict[Failure, int] = {}
         """Each failure that a command here met, with the position of the first to meet it."""
 
-        # These three belong to ordering.py.
+        # These belong to ordering.py.
+        self.born = next(_positions)
+        self.depth = 0
         self.observed = 0
         self.edges: deque[tuple[int, Stamp]] = deque()
         self.after: dict[Line, int] = {}
@@ -128,8 +132,9 @@ class Line(Lane):
         stamp.ticket = self.ticket
         if not self._trim_at:
             self._tidy()
-        if signal := self._settling.pop(stamp, None):
+        if signal := self._settling.get(stamp):
             signal.fire()
+            del self._settling[stamp]
 
     def settled(self, stamp: Stamp) -> Signal:
         """Return a signal for when a command has settled, or the device is lost."""
@@ -137,15 +142,17 @@ class Line(Lane):
             return FIRED
         return self._settling.setdefault(stamp, Signal())
 
+    @protected
     def finished(self, stamp: Stamp) -> Signal:
         """Return a signal for when a command has finished, or the device is lost."""
         if self.device._lost or stamp.done():
             return FIRED
         signal = self._finishing.get(stamp)
         if signal is None:
-            signal = self._finishing[stamp] = Signal()
-            signal.subscribe(partial(self._finishing.pop, stamp))
+            signal = Signal()
             self.settled(stamp).subscribe(partial(self._relay, stamp, signal))
+            self._finishing[stamp] = signal
+            signal.subscribe(partial(self._finishing.pop, stamp))
         return signal
 
     def _relay(self, stamp: Stamp, signal: Signal) -> None:
@@ -156,6 +163,7 @@ class Line(Lane):
         failure.origin = failure.origin or stamp.position
         if not failure.received:
             self.failures.setdefault(failure, stamp.position)
+            failure.keepers.add(self)
         if len(self.failures) > MAX_FAILURES:
             del self.failures[next(iter(self.failures))]
 
@@ -169,6 +177,7 @@ class Line(Lane):
             if not failure.received:
                 raise failure.receive()
 
+    @protected
     def abandon(self) -> None:
         """Stop the loops, and drop what has not started."""
         for job in list(self.backlog):
@@ -181,6 +190,7 @@ class Line(Lane):
         for signal in [*self._settling.values(), *self._finishing.values()]:
             signal.fire()
 
+    @protected
     def close(self) -> None:
         """Take no more commands, and give the queue up once the rest have finished."""
         with lock:
@@ -191,7 +201,7 @@ class Line(Lane):
 
     def _retire(self) -> None:
         self.pending.clear()
-        self.after.clear()
+        retire(self)
         self.device._lines.discard(self)
         if self.internal:
             self.device._return_queue(self.queue)

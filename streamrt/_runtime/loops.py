@@ -6,14 +6,15 @@ cancellation pierces its shields. Neither library is imported until a task of it
 
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Protocol
 
 import sniffio
 
+from streamrt._runtime import interrupts
 from streamrt._runtime.signals import Signal
 
 _TURN = 200e-6
@@ -42,6 +43,8 @@ class _Trio:
 
         self._lowlevel = lowlevel
         self._finished = RunFinishedError
+        for function in interrupts.marked:
+            lowlevel.enable_ki_protection(function)
         self.checkpoint = lowlevel.checkpoint
         self.raise_if_cancelled = lowlevel.checkpoint_if_cancelled
         self.pause = lowlevel.cancel_shielded_checkpoint
@@ -103,19 +106,26 @@ class _Asyncio:
 
 
 @cache
-def _adapter(library: str) -> Adapter:
+def _adapter(library: str | None) -> Adapter:
     if library not in {"trio", "asyncio"}:
-        raise RuntimeError(f"streamrt runs on trio and asyncio, not on {library}")
+        raise RuntimeError("streamrt's awaits need a running trio or asyncio event loop")
     return _Trio() if library == "trio" else _Asyncio()
+
+
+def _library() -> str | None:
+    """Return the library whose loop is running on this thread.
+
+    Sniffio's own search is slower, and believes a context variable that threads inherit.
+    """
+    library = sniffio.thread_local.name
+    if library is None and (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
+        return "asyncio"
+    return library
 
 
 def running() -> Adapter:
     """Return the adapter for the loop that is running this task."""
-    # Trio names itself in sniffio's thread-local, and sniffio's search for asyncio is slow.
-    library = sniffio.thread_local.name
-    if library is None and (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
-        library = "asyncio"
-    return _adapter(library or sniffio.current_async_library())
+    return _adapter(_library())
 
 
 def interrupt_check() -> Callable[[], None]:
@@ -123,24 +133,26 @@ def interrupt_check() -> Callable[[], None]:
 
     Under `asyncio.run`, Ctrl-C raises nothing: it cancels the main task, which is not listening.
     """
-    asyncio = sys.modules.get("asyncio")
-    tasks: Collection[Any] = asyncio.all_tasks() if asyncio and asyncio._get_running_loop() else ()
-    cancels = sum(task.cancelling() for task in tasks)
-    running = current_task()
+    if _library() != "asyncio":
+        return lambda: None
+    import asyncio
+
+    cancels = {task: task.cancelling() for task in asyncio.all_tasks()}
 
     def check() -> None:
-        if asyncio and sum(task.cancelling() for task in tasks) > cancels:
-            mine = any(task.cancelling() and task is running for task in tasks)
-            raise asyncio.CancelledError if mine else KeyboardInterrupt
+        for task, before in cancels.items():
+            if task.cancelling() > before:
+                raise asyncio.CancelledError if task is current_task() else KeyboardInterrupt
 
     return check
 
 
 def current_task() -> object:
     """Return the running task, or the thread if there is none."""
-    try:
-        library = sniffio.current_async_library()
-    except sniffio.AsyncLibraryNotFoundError:
-        return threading.current_thread()
-    module = sys.modules[library]
-    return module.lowlevel.current_task() if library == "trio" else module.current_task()
+    match _library():
+        case "trio":
+            return sys.modules["trio"].lowlevel.current_task()
+        case "asyncio" if task := sys.modules["asyncio"].current_task():
+            return task
+        case _:
+            return threading.current_thread()

@@ -7,6 +7,7 @@ order. No stream ever waits because of a free.
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from streamrt._model.errors import OutOfMemoryError
 from streamrt._model.layout import Layout
 from streamrt._runtime import janitor, ordering, tap
 from streamrt._runtime.blocks import BlockCache, block_size
+from streamrt._runtime.interrupts import protected
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Allocation, Lease, Region
 from streamrt._runtime.signals import lock
@@ -54,47 +56,45 @@ class Pool:
         self._watched: set[Line] = set()
         self._tending = False
 
+    @protected
     def allocate(self, layout: Layout, line: Line | None = None) -> tuple[Region, Lease]:
         """Return memory for a contiguous layout.
 
         With a `line`, the caller promises that the first use is a write of all of it there.
         """
         size = block_size(layout.nbytes)
+        previous = None
         with lock:
             if self._dropped:
                 self.collect()
-            previous = None
             if line in self._waiting and (blocks := self._waiting[line].get(size)):
                 previous, address = blocks.pop()
             else:
-                address = self.cache.take(size) or self._find(size, layout)
-            allocation = Allocation(self._device, self, size)
-            region = allocation.whole = Region(allocation, address, layout)
-            region.may_read = region.may_write = line
-            if previous:
-                region.writes[previous.line] = previous
-            return region, Lease(allocation)
+                address = self.cache.take(size)
+        address = address or self._find(size, layout)
+        allocation = Allocation(self._device, self, size)
+        region = allocation.whole = Region(allocation, address, layout)
+        region.may_read = region.may_write = line
+        if previous:
+            region.writes[previous.line] = previous
+        return region, Lease(allocation)
 
     def _find(self, size: int, layout: Layout) -> int:
         self._device._check()
         if not size:
             return 0
-        try:
-            if size > self._capacity:
-                raise OutOfMemoryError
-            if len(self._waiting) <= _LINES_TO_SWEEP:
-                self.sweep()
-            try:
-                return self.cache.take(size) or self.cache.grow(size)
-            except OutOfMemoryError:
-                self.sweep(poll=True)
-                return self.cache.take(size) or self.cache.grow(size)
-        except OutOfMemoryError:
-            raise OutOfMemoryError(
-                f"{self._device} has no room for {layout.nbytes:,} bytes ({layout.dtype}, shape "
-                f"{layout.shape}): tensors and pending work hold {self.allocated:,} of its "
-                f"{self._capacity:,}. Drop tensors, or drain streams so that their memory returns"
-            ) from None
+        for desperate in (False, True) if size <= self._capacity else ():
+            with lock:
+                if desperate or len(self._waiting) <= _LINES_TO_SWEEP:
+                    self.sweep(poll=desperate)
+                address = self.cache.take(size)
+            with suppress(OutOfMemoryError):
+                return address or self.cache.grow(size)  # which may block, so not under the lock
+        raise OutOfMemoryError(
+            f"{self._device} has no room for {layout.nbytes:,} bytes ({layout.dtype}, shape "
+            f"{layout.shape}): tensors and pending work hold {self.allocated:,} of its "
+            f"{self._capacity:,}. Drop tensors, or drain streams so that their memory returns"
+        )
 
     @property
     def allocated(self) -> int:
@@ -108,6 +108,7 @@ class Pool:
             self._tending = True
             janitor.later(self._tend)
 
+    @protected
     def collect(self) -> None:
         """Act on the leases that have ended."""
         while self._dropped:

@@ -8,6 +8,7 @@ stream ever searches: an automatic one just adds its wait, which is free if alre
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from streamrt._model.atlas import Atlas
 from streamrt._model.errors import RaceError
 from streamrt._model.site import describe
 from streamrt._runtime import tap
@@ -21,8 +22,11 @@ if TYPE_CHECKING:
 # A program that never awaits would make the history grow for ever. Past these sizes, the oldest
 # finished entries go: a strict stream may then miss a race with them, which can no longer do harm.
 _MAX_EDGES = 4096
+_MAX_DEPTH = 1024
 _MAX_ACCESSES = 64
 _MAX_VIEWS = 16384
+
+_MANY_NEIGHBOURS = 16
 
 
 def observe(line: "Line", position: int, by_program: bool = True) -> None:
@@ -52,9 +56,21 @@ def add_edge(stamp: "Stamp", source: "Stamp") -> None:
         line.after.clear()
     line.after[source.line] = source.position
     line.edges.append((stamp.position, source))
+    if source.line.born < line.born:
+        line.depth = max(line.depth, source.line.depth + 1)
     while len(line.edges) > _MAX_EDGES and line.edges[0][1].done():
         oldest = line.edges.popleft()[1]
         observe(oldest.line, oldest.position, by_program=False)
+
+
+def retire(line: "Line") -> None:
+    """Drop what a closed and finished line no longer needs."""
+    line.after.clear()
+    if line.depth > _MAX_DEPTH:  # each line of a chain would keep the one before it
+        line.depth = 0
+        for _, source in list(line.edges):
+            observe(source.line, source.position, by_program=False)
+        line.edges.clear()
 
 
 def writers(region: Region) -> list["Stamp"]:
@@ -84,7 +100,7 @@ def missing_waits(line: "Line", command: "Command") -> list["Stamp"]:
     for region, writing in _accesses(command):
         if (region.may_write if writing else region.may_read) is line:
             continue
-        for stamp in _conflicts(region.neighbours(), writing):
+        for stamp in _conflicts(_rivals(line, region), writing):
             if _plainly_ordered(line, stamp):
                 continue
             # A download whose wait was cancelled is not the program's to order.
@@ -99,7 +115,7 @@ def claim(line: "Line", region: Region, writing: bool) -> bool:
     """Let a line use a region without checks from now on, if nothing stands in the way."""
     if spoiler(region) or _untidy(region.allocation):
         return False
-    neighbours = region.neighbours()
+    neighbours = _rivals(line, region)
     conflicts = () if line.ordering == "manual" else _conflicts(neighbours, writing)
     if not all(_plainly_ordered(line, stamp) for stamp in conflicts):
         return False
@@ -114,13 +130,19 @@ def commit(stamp: "Stamp", command: "Command") -> None:
         if (region.may_write if writing else region.may_read) is not line:
             if _untidy(region.allocation):
                 _forget_old_views(region.allocation)
-            neighbours = region.neighbours()
+            neighbours = _rivals(line, region)
             if writing:
                 _supersede(line, region, neighbours)
             _grant(line, region, writing, neighbours)
             if spoiler(region):
                 region.may_read = region.may_write = None
         (region.writes if writing else region.reads)[line] = stamp
+
+
+def _rivals(line: "Line", region: Region) -> list[Region]:
+    """Return the regions whose history a line has to look at before it touches a region."""
+    atlas = region.allocation.atlas
+    return [] if atlas is not None and atlas.claimant is line else region.neighbours()
 
 
 def _accesses(command: "Command") -> Iterator[tuple[Region, bool]]:
@@ -193,6 +215,21 @@ def _grant(line: "Line", region: Region, writing: bool, neighbours: Sequence[Reg
     region.may_read = line
     if writing:
         region.may_write = line
+    atlas = region.allocation.atlas
+    if atlas is not None and atlas.claimant is not line:
+        atlas.claimant = None
+        if len(neighbours) >= max(_MANY_NEIGHBOURS, len(atlas) // 4):
+            _claim_all(line, atlas)
+
+
+def _claim_all(line: "Line", atlas: Atlas[Region]) -> None:
+    """Spare a line all searches among many overlapping views, if it follows all their history."""
+    views = list(atlas)
+    if all(_plainly_ordered(line, stamp) for stamp in _conflicts(views, writing=True)):
+        for view in views:
+            if view.may_read is not line:
+                view.may_read = view.may_write = None
+        atlas.claimant = line
 
 
 def _thin(history: dict["Line", "Stamp"]) -> None:

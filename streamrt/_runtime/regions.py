@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent
 from streamrt._model.layout import Layout
+from streamrt._runtime.interrupts import protected
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
@@ -124,6 +125,7 @@ class Lease:
         self.allocation = allocation
         allocation.leases += 1
 
+    @protected
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # Late in the exit, modules have lost their globals, and nothing needs giving back.
         if not exiting():

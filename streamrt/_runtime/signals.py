@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Generic, TypeVar, cast
 
+from streamrt._runtime.interrupts import protected
 from streamrt._support.threads import Workers
 from streamrt.backends.protocol import Callback
 
@@ -27,13 +28,18 @@ class Signal:
         self.fired = False
         self._callbacks: dict[Callback, None] = {}
 
+    @protected
     def fire(self) -> None:
         """Run the callbacks, under the lock. Firing again does nothing."""
         with lock:
             self.fired = True
-            callbacks, self._callbacks = self._callbacks, {}
-            for callback in callbacks:
-                callback()
+            callbacks, self._callbacks = iter(self._callbacks), {}
+            try:
+                for callback in callbacks:
+                    callback()
+            finally:
+                for callback in callbacks:  # left over only if Ctrl-C came
+                    callback()
 
     def subscribe(self, callback: Callback) -> None:
         """Call back on firing, or now if that is past."""
@@ -59,7 +65,7 @@ class Signal:
             self.unsubscribe(woken.set)
 
     def __await__(self) -> Generator["Signal", None, None]:
-        if not self.fired:
+        while not self.fired:  # a job may be woken for nothing
             yield self
 
 

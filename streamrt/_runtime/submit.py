@@ -9,6 +9,7 @@ from streamrt._model.site import Site
 from streamrt._runtime import ordering, tap
 from streamrt._runtime.command import Command, Launch
 from streamrt._runtime.device import Device
+from streamrt._runtime.interrupts import protected
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.ordering import claim
@@ -40,6 +41,7 @@ def allocate(target: Line | Recorder, device: Device, layout: Layout) -> tuple[R
     return target.allocate(device, layout)
 
 
+@protected
 def launch(
     target: Line | Recorder,
     plan: Plan,
@@ -60,16 +62,21 @@ def launch(
                     clear = clear and claim(target, region, True)
             if observer := tap.observer:
                 clear = clear and observer.launching(target)
-            if clear and (ticket := target.queue.launch(plan.kernel, words)):
-                target.ticket = ticket
-                stamp = target.stamp(plan.name, site, ticket)
-                for region in reads:
-                    region.reads[target] = stamp
-                for region in writes:
-                    region.writes[target] = stamp
-                if observer:
-                    observer.launched(stamp, plan, reads, writes)
-                return
+            try:
+                if clear and (ticket := target.queue.launch(plan.kernel, words)):
+                    target.ticket = ticket
+                    stamp = target.stamp(plan.name, site, ticket)
+                    for region in reads:
+                        region.reads[target] = stamp
+                    for region in writes:
+                        region.writes[target] = stamp
+                    if observer:
+                        observer.launched(stamp, plan, reads, writes)
+                    return
+            except KeyboardInterrupt:
+                # The kernel may be running, so its memory needs a place in the history.
+                send(target, _Interrupted(plan.name, site, reads, writes))
+                raise
     send(target, Launch(plan, words, reads, writes, site))
 
 
@@ -81,6 +88,7 @@ def send(target: Line | Recorder, command: Command) -> Job | None:
     return None
 
 
+@protected
 def enqueue(line: Line, command: Command, after: Sequence[Stamp] = ()) -> Job:
     """Order a command and put it in a line's backlog. If this raises, nothing has changed."""
     with lock:
@@ -93,17 +101,42 @@ def enqueue(line: Line, command: Command, after: Sequence[Stamp] = ()) -> Job:
                 "up with `await stream.throttle(max_pending)` as you enqueue"
             )
         waits = [*after, *ordering.missing_waits(line, command)]
-        stamp = line.stamp(command.name, command.site, None)
-        job = Job(stamp, command, waits)
-        line.direct = False
-        line.backlog.append(job)
+        position = line.position
         try:
-            for source in waits:
-                ordering.add_edge(stamp, source)
-            ordering.commit(stamp, command)
-            if observer := tap.observer:
-                job.watch = observer.enqueued(job, len(after))
-        finally:
-            if line.backlog[0] is job:
-                job.wake()
-        return job
+            return _admit(
+                line, line.stamp(command.name, command.site, None), command, waits, len(after)
+            )
+        except KeyboardInterrupt:
+            # Once a command has its number, others may wait for it, so it has to go through.
+            if (
+                line.pending
+                and line.pending[-1].position > position
+                and line.pending[-1].ticket is None
+            ):
+                _admit(line, line.pending[-1], command, waits, len(after))
+            raise
+
+
+def _admit(line: Line, stamp: Stamp, command: Command, waits: Sequence[Stamp], asked: int) -> Job:
+    """Enter a numbered command in the history and the backlog. Doing it again does no harm."""
+    backlog = line.backlog
+    line.direct = False
+    for source in waits:
+        ordering.add_edge(stamp, source)
+    ordering.commit(stamp, command)
+    if not backlog or backlog[-1].stamp is not stamp:
+        job = Job(stamp, command, waits)
+        if observer := tap.observer:
+            job.watch = observer.enqueued(job, asked)
+        backlog.append(job)
+    job = backlog[-1]
+    if backlog[0] is job:
+        job.wake()
+    return job
+
+
+class _Interrupted(Command):
+    """Stands in the order for a launch that Ctrl-C may or may not have prevented."""
+
+    async def perform(self, job: Job) -> None:
+        await job.line.submit(job.line.queue.record)

@@ -1,6 +1,7 @@
 """How tasks and threads wait for commands."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from time import perf_counter
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 
 _SPIN = 25e-6
 """Seconds to poll before parking. A wake-up through another thread costs several times that."""
+
+running_call: ContextVar[Stamp | None] = ContextVar("streamrt call", default=None)
 
 
 async def park(signal: Signal) -> None:
@@ -64,6 +67,14 @@ def block_until_finished(stamp: Stamp | None) -> None:
     """Block this thread until a command has finished."""
     refuse_in_capture("synchronize()")
     if stamp is not None:
+        call = running_call.get()
+        if (
+            call
+            and call.ticket is None
+            and call.line is stamp.line
+            and call.position <= stamp.position
+        ):
+            raise ValueError("a call cannot wait for its own stream, which is waiting for the call")
         with lock:
             signal = stamp.line.finished(stamp)
         if not signal.fired:

@@ -117,3 +117,49 @@ async def test_a_kept_failure_does_not_keep_the_memory(device):
     await eventually(lambda: allocated(device) <= before)
     with pytest.raises(srt.StreamError):
         await stream.drain()
+
+
+def chained(array):
+    try:
+        explode(array)
+    except ZeroDivisionError as error:
+        raise KeyError from error
+
+
+def carrying(array):
+    raise ValueError("bad rows", array[:2])
+
+
+@pytest.mark.parametrize("fail", [chained, carrying, lambda array: array.missing])
+async def test_a_received_failure_leaves_nothing_on_a_shared_stream(device, fail):
+    stream, before = srt.Stream(), allocated(device)
+    for _ in range(3):
+        x = srt.zeros(1 << 16, "uint8", stream=stream)
+        stream.call(fail, x)
+        with pytest.raises(srt.StreamError):
+            await x.wait()
+    del x
+    await eventually(lambda: allocated(device) <= before)
+    assert not stream._line.failures
+
+
+async def test_a_call_whose_body_would_not_run_fails(device):
+    def generate():
+        yield
+
+    stream = srt.Stream()
+    for fn in generate, lambda: tick():
+        with pytest.raises(srt.StreamError, match="never ran"):
+            await stream.call(fn).wait()
+    with pytest.raises(srt.StreamError, match="its own stream"):
+        await stream.call(stream.synchronize).wait()
+
+
+async def test_overwriting_a_spoiled_image_channel_by_channel(device):
+    image = await spoiled((60, 50, 3))
+    for channel in range(3):
+        with pytest.raises(srt.StreamError):
+            await image[7, 7].wait()
+        srt.copy(channel, out=image[..., channel])
+        await image[..., channel].wait()
+    assert await srt.sum(image).item() == 3 * 60 * 50

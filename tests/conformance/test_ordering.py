@@ -202,3 +202,18 @@ async def test_strict_agrees_with_a_brute_force_oracle(data):
                 assert not racy
                 before[here].add(len(history))
                 history.append((writing, touched))
+
+
+async def test_a_stream_with_many_views_to_itself_still_meets_a_newcomer(device):
+    mine, other = srt.Stream(ordering="strict"), srt.Stream(ordering="strict")
+    x = srt.empty(60, "int32")
+    for index in range(50):
+        srt.copy(index, out=x[index], stream=mine)
+        read(x[: index + 1], mine)
+    assert x._region.allocation.atlas.claimant is mine._line
+    with pytest.raises(srt.RaceError):
+        read(x[3], other)
+    srt.copy(1, out=x[55], stream=other)
+    with pytest.raises(srt.RaceError):
+        read(x[50:], mine)
+    assert await srt.sum(x[:50], stream=mine).item() == sum(range(50))

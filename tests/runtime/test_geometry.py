@@ -1,5 +1,7 @@
 """Views, overlaps and the atlas, against NumPy and brute force."""
 
+from unittest import mock
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from streamrt._model.atlas import Atlas
 from streamrt._model.dtypes import resolve
 from streamrt._model.extent import Extent, Runs
 from streamrt._model.layout import contiguous, strided
+from streamrt._model.remainder import Remainder
 
 INT16 = resolve("int16")
 MANY = settings(max_examples=300)
@@ -72,3 +75,24 @@ def test_views_match_numpy(data):
         assert not np.shares_memory(expected.reshape(sizes), array)
     else:
         assert reshaped.tolist() == expected.reshape(sizes).tolist()
+
+
+@MANY
+@given(extents(), st.lists(extents(), max_size=4), extents(), st.sampled_from([1, 3, 100]))
+def test_a_remainder_is_exact_whether_or_not_it_lists_its_ranges(whole, taken, probe, many):
+    with mock.patch("streamrt._model.remainder._MANY_RUNS", many):
+        remainder, left = Remainder(whole), byte_set(whole)
+        for extent in taken:
+            remainder.remove(extent)
+            left -= byte_set(extent)
+        assert bool(remainder) == bool(left)
+        assert remainder.meets(probe) == bool(left & byte_set(probe))
+
+
+def test_a_remainder_does_not_list_a_trillion_ranges():
+    count = 10**12
+    remainder = Remainder(Extent(64, contiguous(INT16, (count, 2))))
+    remainder.remove(Extent(64, strided(INT16, (count,), (4,))))
+    remainder.remove(Extent(66, strided(INT16, (count - 1,), (4,))))
+    assert not remainder.meets(Extent(64, contiguous(INT16, (2 * count - 1,))))
+    assert remainder

@@ -1,6 +1,7 @@
 """Each limit gives a clear error, after which the runtime still works."""
 
 import gc
+import weakref
 
 import pytest
 from structlog.testing import capture_logs
@@ -85,3 +86,16 @@ async def test_history_stays_bounded_in_a_program_that_never_observes(monkeypatc
     assert len(shared._region.reads) < 1000
     assert len(streams[0]._line.edges) < 1000
     assert await srt.sum(x).item() == 6000
+
+
+async def test_a_chain_of_closed_streams_is_cut(monkeypatch):
+    monkeypatch.setattr(ordering, "_MAX_DEPTH", 10)
+    total, lines = srt.zeros((), "int64", device="cpu"), weakref.WeakSet()
+    for _ in range(200):
+        each = srt.Stream("cpu")
+        srt.add(total, 1, out=total, stream=each)
+        await each.throttle(0)
+        each.close()
+        lines.add(each._line)
+    await eventually(lambda: gc.collect() < 0 or len(lines) < 20)
+    assert await total.item() == 200

@@ -1,11 +1,16 @@
 """Import, Ctrl-C, exit, fork, and several event loops in one process."""
 
 import asyncio
+import contextlib
+import inspect
+import itertools
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 import trio
 
@@ -182,3 +187,52 @@ def test_finished_work_does_not_starve_asyncio():
 
     with pytest.raises(TimeoutError):
         asyncio.run(main())
+
+
+def test_a_blocking_wait_works_on_a_thread_that_inherited_a_tasks_context():
+    async def main():
+        stream = srt.Stream("cpu")
+        threading.Timer(0.01, srt.testing.hold(stream).release).start()
+        await asyncio.to_thread(stream.synchronize)
+        return stream.query()
+
+    assert anyio.run(main)
+
+
+def test_an_interrupt_at_any_point_of_an_enqueue_leaves_the_streams_working():
+    x, streams = srt.zeros(4, "int64", device="cpu"), [srt.Stream("cpu") for _ in range(2)]
+
+    def enqueue():
+        for stream in streams * 2:
+            srt.copy(1, out=x, stream=stream)
+            srt.copy(x, out=x, stream=stream)
+        streams[0].record().block(streams[1])
+
+    def interrupt_after(calls):
+        def profile(frame, event, _):
+            # Python looks for signals as a function starts, and as a C function returns.
+            nonlocal calls
+            # It swallows an interrupt in a finaliser, which closing a generator may be.
+            code = frame.f_code
+            finaliser = code.co_name == "__del__" or code.co_flags & inspect.CO_GENERATOR
+            if event in {"call", "c_return"} and not finaliser:
+                calls -= 1
+                if calls == 0:
+                    raise KeyboardInterrupt
+
+        return profile
+
+    for calls in itertools.count(1):
+        sys.setprofile(interrupt_after(calls))
+        try:
+            enqueue()
+            sys.setprofile(None)
+            break
+        except KeyboardInterrupt:
+            sys.setprofile(None)
+        for stream in streams:
+            stream.record()
+            with contextlib.suppress(srt.StreamError):
+                stream.synchronize()
+    assert calls > 500
+    assert trio.run(x.numpy).tolist() == [1] * 4
