@@ -305,7 +305,7 @@ class Scribe:
             ended = self._since(end[0])
         else:
             return None
-        if ended != ended:  # the clock of a lost device was never read
+        if math.isnan(ended):  # the clock of a lost device was never read
             return None
         ended = self._ends[line] = max(began, ended)
         return rec.Done(command.id, began, ended)
@@ -321,7 +321,7 @@ class Scribe:
         if submitted - seconds > offset:
             offset = submitted - seconds
             self._clocks[device] = origin, offset
-        return self._since(seconds + offset)
+        return seconds if math.isnan(seconds) else self._since(seconds + offset)
 
     def _job_done(self, command: rec.Command, timer: Timer, line: Line) -> rec.Done | None:
         if not timer.whole:
