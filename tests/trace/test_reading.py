@@ -101,7 +101,7 @@ def test_an_endless_line_is_refused(sample, monkeypatch):
         (setting("command", id=1), "comes after"),
         (setting("layout", shape=[4], strides=[-2]), "outside allocation"),
         (setting("layout", shape=[4], strides=[1]), "multiple of the element size"),
-        (setting("layout", shape=[2**40, 2**40], strides=[0, 0]), "larger than any memory"),
+        (setting("layout", shape=[2**29, 2**29], strides=[0, 0]), "larger than any memory"),
         (setting("layout", shape=[2**50], strides=[0]), "--max-memory"),
         (setting("layout", dtype="object"), "no dtype 'object'"),
         (setting("alloc", bytes=2**50), "--max-memory"),
