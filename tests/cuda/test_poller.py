@@ -45,3 +45,14 @@ def test_many_queues_share_wakings_and_a_bounded_number_of_looks(monkeypatch):
 
 def test_an_expected_end_saves_the_early_looks(monkeypatch):
     assert wait_for(monkeypatch, 0.01, queues=1, waiters=1, delay=0.01)[0] <= 3
+
+
+def test_a_look_that_is_due_any_moment_is_not_slept_through(monkeypatch):
+    monkeypatch.setattr(poller, "time", type("Clock", (), {"monotonic": lambda: 0.0}))
+    subject, queue = poller.Poller(Contexts()), Stuck()
+    subject._schedule.append((1e-7, 0, queue))
+    for _ in range(2000):
+        subject._ring()
+        subject._receive()
+        subject._receive()
+    assert subject._schedule == [(1e-7, 0, queue)]

@@ -9,8 +9,9 @@ import itertools
 import math
 import threading
 import time
+from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from streamrt._model.errors import OutOfMemoryError
@@ -53,14 +54,16 @@ class Poller:
 
     def __init__(self, contexts: Contexts) -> None:
         self._contexts = contexts
-        self._inbox: SimpleQueue[tuple[Watched, int, Callback, float] | None] = SimpleQueue()
+        # Not a SimpleQueue: before Python 3.13, its `get` can overrun a short timeout for ever.
+        self._inbox: deque[tuple[Watched, int, Callback, float]] = deque()
+        self._bell = threading.Lock()
         self._watches: dict[Watched, _Watch] = {}
         self._schedule: list[tuple[float, int, Watched]] = []
         self._numbers = itertools.count()
         self._thread = threading.Thread(target=self._serve, name="streamrt-cuda", daemon=True)
         self._unstarted = threading.Lock()
         self._stopping = False
-        contexts.on_fault = lambda: self._inbox.put(None)
+        contexts.on_fault = self._ring
 
     def start(self) -> None:
         """Start the thread, unless that was done."""
@@ -69,12 +72,17 @@ class Poller:
 
     def watch(self, queue: Watched, ticket: int, callback: Callback, delay: float = 0.0) -> None:
         """Call back once a look at the queue finds the ticket done, likely in `delay` seconds."""
-        self._inbox.put((queue, ticket, callback, time.monotonic() + delay))
+        self._inbox.append((queue, ticket, callback, time.monotonic() + delay))
+        self._ring()
+
+    def _ring(self) -> None:
+        with suppress(RuntimeError):  # it has been rung already
+            self._bell.release()
 
     def stop(self, timeout: float) -> None:
         """End the thread, unless it is stuck."""
         self._stopping = True
-        self._inbox.put(None)
+        self._ring()
         if self._thread.is_alive():
             self._thread.join(timeout)
 
@@ -93,13 +101,10 @@ class Poller:
 
     def _receive(self) -> None:
         """Sleep until a look is due or a request arrives, and take in all requests."""
-        timeout = max(self._schedule[0][0] - time.monotonic(), 0) if self._schedule else None
-        try:
-            requests = [self._inbox.get(timeout=timeout)]
-        except Empty:
-            return
-        requests += [self._inbox.get() for _ in range(self._inbox.qsize())]
-        for queue, ticket, callback, expected in filter(None, requests):
+        timeout = max(self._schedule[0][0] - time.monotonic(), 0) if self._schedule else -1
+        self._bell.acquire(timeout=timeout)
+        for _ in range(len(self._inbox)):
+            queue, ticket, callback, expected = self._inbox.popleft()
             watch = self._watches.setdefault(queue, _Watch())
             if not watch.waiters or ticket < watch.waiters[0][0]:
                 watch.since = expected
