@@ -4,6 +4,7 @@ import asyncio
 import os
 
 import pytest
+import structlog
 import trio
 from hypothesis import HealthCheck, settings
 
@@ -28,6 +29,13 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not srt.devices("cuda"):
         pytest.skip("no CUDA device; run under tools/gpusim/run")
+
+
+@pytest.fixture(autouse=True)
+def _unconfigured_logging():
+    """Capturing logs leaves structlog configured, which changes where later tests' logs go."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

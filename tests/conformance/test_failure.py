@@ -106,8 +106,8 @@ async def test_a_failure_that_nobody_receives_is_logged_once(device):
         await stream.throttle(0)
         stream.close()
         del stream
-        await eventually(lambda: gc.collect() < 0 or logs)
-    assert [entry["log_level"] for entry in logs if "unheard" in entry["failure"]] == ["warning"]
+        await eventually(lambda: gc.collect() < 0 or "unheard" in str(logs))
+    assert [entry["log_level"] for entry in logs if "unheard" in str(entry)] == ["warning"]
 
 
 async def test_a_kept_failure_does_not_keep_the_memory(device):

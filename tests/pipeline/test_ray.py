@@ -101,7 +101,8 @@ def test_local_and_remote_stages_mix(run, ray):
         assert [first(r["x"]) for r in results] == [2 * n + 3 for n in range(12) if n != 3]
         assert all(len(set(r["nodes"])) == 2 and r["x"].flags.writeable for r in results)
         bound = results[0]["bound"]
-        assert (bound["request"], bound["stage"], bound["item"][0]) == ("r", "shift", 0)
+        assert (bound["request"], bound["stage"]) == ("r", "shift")
+        assert 0 in bound["item"]  # the two replicas before it may finish in either order
         pids = {pid for result in results for pid in result["pids"]}
         assert len(pids) == 3
         await eventually(lambda: not any(map(is_running, pids)))

@@ -67,7 +67,7 @@ async def test_a_stream_logs_the_failures_that_it_has_no_room_for():
         for _ in range(MAX_FAILURES + 2):
             failing.call(explode)
         await failing.throttle(0)
-        await eventually(lambda: gc.collect() < 0 or len(logs) >= 2)
+        await eventually(lambda: gc.collect() < 0 or str(logs).count("nobody awaited") >= 2)
     for _ in range(MAX_FAILURES):
         with pytest.raises(srt.StreamError):
             await failing.drain()

@@ -17,7 +17,7 @@ SITE = ROOT / "build/gpu-check/site"
 
 # Their own dependencies come too. nanobind is often there, but too old.
 CARRIED = [
-    *("orjson", "sniffio", "structlog", "trio"),
+    *("msgspec", "sniffio", "structlog", "trio"),
     *("hypercorn", "nanobind>=3.1,<4", "pytest-trio", "starlette"),  # to build and to test
 ]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
