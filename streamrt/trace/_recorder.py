@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import sniffio
@@ -39,6 +39,7 @@ MAX_BYTES_WITH_VALUES = 16 << 30
 MAX_NOTES = 1_000_000
 """How far the writer may fall behind, as on a disk that has stalled, before recording stops."""
 
+_BEHIND, _PAUSE_EVERY, _PAUSE = 8192, 64, 50e-6
 _PERIOD = 0.025
 _BURST = 100e-6
 _CLOSING = 10.0
@@ -147,13 +148,20 @@ class Recorder:
 
     def _note(self, *note: Any) -> None:
         self._notes.append((*note, _task(), self._variables()))
-        if len(self._notes) > MAX_NOTES:
+        self._let_writer_catch_up()
+
+    def _let_writer_catch_up(self) -> None:
+        # A busy event loop lets go of the GIL so briefly that the writer may never get it.
+        behind = len(self._notes)
+        if behind > MAX_NOTES:
             self._give_up(StreamrtError("the disk does not keep up"))
+        elif behind > _BEHIND and behind % _PAUSE_EVERY == 0:
+            sleep(_PAUSE)
 
     # The hooks. `tap.Observer` documents them.
 
     def launching(self, line: Line) -> bool:
-        if self._store or len(self._notes) > MAX_NOTES:
+        if self._store:
             return False
         now = monotonic()
         # In a burst, the end of one launch serves as the start of the next.
@@ -182,6 +190,7 @@ class Recorder:
         )  # fmt: skip
         self._ledger.see(note[9:])
         self._notes.append(note)
+        self._let_writer_catch_up()
 
     def _variables(self) -> Context:
         """Return a copy of the context variables: the last one, if nothing has changed."""
