@@ -11,7 +11,7 @@ from collections.abc import Set as AbstractSet
 from typing import TypeAlias
 
 from streamrt._control.compound import attempt_all
-from streamrt._model.dtypes import FLOATS, DType
+from streamrt._model.dtypes import DType, is_float
 from streamrt._model.layout import Shape
 from streamrt._model.planning import map_spec
 from streamrt._model.specs import MAX_OPERANDS, MAX_STEPS, Fold, Map, Reduce, Step, Store
@@ -66,7 +66,7 @@ def _fusable_shape(command: Command) -> Shape | None:
         return command.writes[0].layout.shape
     if isinstance(spec, Reduce) and spec.kept == (1,) and spec.reduced != (0,):
         # A float sum depends on the order of its terms, which fusing would change.
-        exact = spec.op != "mean" and not (spec.op == "sum" and spec.dtype in FLOATS)
+        exact = spec.op != "mean" and not (spec.op == "sum" and is_float(spec.dtype))
         return command.reads[0].layout.shape if exact else None
     return None
 

@@ -19,11 +19,8 @@ CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 
 _READ_ONLY, _COPIED = 1, 2
 _CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
-_BFLOAT = 4
-_DTYPES = {
-    (_BFLOAT if dtype is dtypes.BFLOAT16 else _CODES[dtype.kind], 8 * dtype.itemsize, 1): dtype
-    for dtype in dtypes.ALL
-}
+_BFLOAT16 = (4, 16, 1)
+_DTYPES = {(_CODES[dtype.kind], 8 * dtype.itemsize, 1): dtype for dtype in dtypes.NATIVE}
 _LABELS = {dtype: label for label, dtype in _DTYPES.items()}
 
 
@@ -78,11 +75,12 @@ def read(capsule: object, dtype: dtypes.DType | None = None) -> Extent:
     """Return what a capsule describes, if kernels can work on it. `dtype` overrides its own."""
     tensor, flags = _open(capsule)
     if dtype is None:
-        dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
+        label = tensor.code, tensor.bits, tensor.lanes
+        dtype = dtypes.bfloat16() if label == _BFLOAT16 else _DTYPES.get(label)
     if dtype is None:
         raise TypeError(
             f"the array's dtype (DLPack code {tensor.code}, {tensor.bits} bits) is not supported; "
-            f"convert it to one of {', '.join(known.name for known in dtypes.ALL)}"
+            f"convert it to one of {dtypes.NAMES}"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
@@ -119,7 +117,7 @@ def make(
     # The array may point at device memory. It gets no name, so that no debugger prints it.
     capsule = np.asarray(lender).__dlpack__(max_version=VERSION if versioned else None)
     tensor, _ = _open(capsule)
-    tensor.code, tensor.bits, tensor.lanes = _LABELS[layout.dtype]
+    tensor.code, tensor.bits, tensor.lanes = _LABELS.get(layout.dtype, _BFLOAT16)
     tensor.device_type, tensor.device_id = device
     if not layout.size:
         tensor.data = None

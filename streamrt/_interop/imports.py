@@ -81,9 +81,9 @@ def device_of(array: Any) -> Device:
 def take(array: Any, device: Device, stream: int | None) -> Tensor:
     """Import an array, asking its library to order `stream` after its work."""
     # NumPy exports no dtype but its own.
-    disguised = isinstance(array, np.ndarray) and array.dtype == dtypes.BFLOAT16
+    disguised = isinstance(array, np.ndarray) and dtypes.is_bfloat16(array.dtype)
     capsule = _capsule(array.view(np.uint16) if disguised else array, stream)
-    extent = capsules.read(capsule, dtypes.BFLOAT16 if disguised else None)
+    extent = capsules.read(capsule, dtypes.bfloat16() if disguised else None)
     return borrowed.adopt(device, extent, capsule)
 
 

@@ -1,5 +1,6 @@
 """Sets of bytes: whether two views overlap, and what is left of one after another."""
 
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -42,9 +43,7 @@ class Extent:
             return False
         if self.covers(other) or other.covers(self) or (self.layout.dense and other.layout.dense):
             return True
-        # These arrays may point at device memory. They get no names, so that no debugger or
-        # traceback ever tries to print them.
-        return bool(np.may_share_memory(self.array(), other.array(), _SOLVER_STEPS))  # type: ignore[arg-type]
+        return _interleave(self.layout, other.layout, other.address - self.address)
 
     def ranges(self) -> tuple[int, list[tuple[int, int]]]:
         """Return the length of each unbroken range, and the strides and counts that repeat it."""
@@ -71,6 +70,20 @@ class Extent:
         }
         lender = SimpleNamespace(__array_interface__=interface, owner=owner)
         return np.asarray(lender).view(layout.dtype)
+
+
+@lru_cache(maxsize=4096)
+def _interleave(first: Layout, second: Layout, distance: int) -> bool:
+    """Ask NumPy's solver whether two strided layouts, so far apart, may share a byte."""
+    anywhere = 1 << 62
+    # The arrays point at nothing. They get no names, so that no traceback tries to print them.
+    return bool(
+        np.may_share_memory(
+            Extent(anywhere, first).array(),
+            Extent(anywhere + distance, second).array(),
+            _SOLVER_STEPS,  # type: ignore[arg-type]
+        )
+    )
 
 
 class Runs:

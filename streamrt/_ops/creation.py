@@ -118,10 +118,14 @@ async def upload(
         staged = Tensor(*device._pool.allocate(layout))
         await transfer.run_aside(device, Upload(site, staged._region, array))
         return _deliver(staged, out, site)
-    if out is None:
+    if out is None and device._processor.host_addressable:
         out = Tensor(*device._pool.allocate(layout))
-    snapshot = np.array(array, layout.dtype, order="C")
-    submit.send(ambient.target_for(device, None), Upload(site, out._region, snapshot))
+        np.copyto(out._region.array(), array)
+        _deliver(out, None, site)
+    else:
+        out = Tensor(*device._pool.allocate(layout)) if out is None else out
+        snapshot = np.array(array, layout.dtype, order="C")
+        submit.send(ambient.target_for(device, None), Upload(site, out._region, snapshot))
     await loop.pause()
     return out
 

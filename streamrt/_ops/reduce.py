@@ -1,6 +1,6 @@
 """How a reduction becomes a launch."""
 
-from streamrt._model.dtypes import BOOL, FLOAT64, FLOATS, DType, accumulate_type
+from streamrt._model.dtypes import BOOL, FLOAT64, DType, accumulate_type, is_float
 from streamrt._model.layout import ShapeLike, resolve_axes
 from streamrt._model.planning import reduce_spec
 from streamrt._model.site import caller
@@ -56,6 +56,6 @@ def _dtypes(op: Reduction, x: Tensor) -> tuple[DType, DType]:
     if op not in {"sum", "mean"}:
         return x.dtype, x.dtype
     accumulator = accumulate_type(x.dtype, "cuda" if x.device.type == "cuda" else "cpu")
-    if x.dtype in FLOATS:
+    if is_float(x.dtype):
         return accumulator, x.dtype
     return (FLOAT64, FLOAT64) if op == "mean" else (accumulator, accumulator)

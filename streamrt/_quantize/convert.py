@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from streamrt._model.dtypes import FLOAT32, FLOAT64, FLOATS, UINT8, scalar_bits
+from streamrt._model.dtypes import FLOAT32, FLOAT64, UINT8, is_float, scalar_bits
 from streamrt._model.site import caller
 from streamrt._model.specs import Pack, Unpack
 from streamrt._ops import checks
@@ -32,7 +32,7 @@ async def quantize(x: Tensor, precision: int, signed: bool = False) -> QTensor:
     site = caller()
     device = checks.tensor("quantize", "the input", x).device
     precision, signed = checked_precision(precision), bool(signed)
-    if x.dtype not in FLOATS:
+    if not is_float(x.dtype):
         x = cast(x, FLOAT32 if x.dtype.itemsize <= 2 else FLOAT64)
     elif not x._region.layout.contiguous:
         x = copy(x)

@@ -18,7 +18,7 @@ from streamrt._runtime.signals import lock
 
 Array: TypeAlias = NDArray[Any]
 
-SMALL = 128 << 10
+SMALL = 512 << 10
 """Bytes that are quicker to copy on the spot than to hand to a thread."""
 
 _PIECE = 2 << 20

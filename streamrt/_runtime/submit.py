@@ -1,9 +1,10 @@
 """The one way in: every command goes to a capture, or is ordered and then queued."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Protocol
 
-from streamrt._model.errors import OverloadError
+from streamrt._model.errors import OverloadError, StreamrtError
 from streamrt._model.layout import Layout
 from streamrt._model.site import Site
 from streamrt._runtime import ordering, tap
@@ -19,6 +20,8 @@ from streamrt._runtime.signals import lock
 
 MAX_BACKLOG = 100_000
 """How many commands of one stream may wait for their turn to be submitted."""
+
+_acquire, _release = lock.acquire, lock.release
 
 
 class Recorder(Protocol):
@@ -52,7 +55,8 @@ def launch(
 ) -> None:
     """Send a kernel. When nothing is in its way, it goes to the device with no job made for it."""
     if type(target) is Line and plan.kernel is not None:
-        with lock:
+        try:
+            _acquire()  # a `with` block costs twice as much
             clear = target.direct
             for region in reads:
                 if region.may_read is not target:
@@ -62,21 +66,26 @@ def launch(
                     clear = clear and claim(target, region, True)
             if observer := tap.observer:
                 clear = clear and observer.launching(target)
-            try:
-                if clear and (ticket := target.queue.launch(plan.kernel, words)):
-                    target.ticket = ticket
-                    stamp = target.stamp(plan.name, site, ticket)
-                    for region in reads:
-                        region.reads[target] = stamp
-                    for region in writes:
-                        region.writes[target] = stamp
-                    if observer:
-                        observer.launched(stamp, plan, reads, writes)
-                    return
-            except KeyboardInterrupt:
-                # The kernel may be running, so its memory needs a place in the history.
+            if clear and (ticket := target.queue.launch(plan.kernel, words)):
+                target.ticket = ticket
+                stamp = target.stamp(plan.name, site, ticket)
+                for region in reads:
+                    region.reads[target] = stamp
+                for region in writes:
+                    region.writes[target] = stamp
+                if observer:
+                    observer.launched(stamp, plan, reads, writes)
+                return
+        except KeyboardInterrupt:
+            # The kernel may be running, so its memory needs a place in the history.
+            with suppress(StreamrtError, ValueError):
                 send(target, _Interrupted(plan.name, site, reads, writes))
-                raise
+            raise
+        finally:
+            try:  # noqa: SIM105
+                _release()
+            except RuntimeError:  # Ctrl-C came while we were waiting for the lock
+                pass
     send(target, Launch(plan, words, reads, writes, site))
 
 
@@ -138,5 +147,5 @@ def _admit(line: Line, stamp: Stamp, command: Command, waits: Sequence[Stamp], a
 class _Interrupted(Command):
     """Stands in the order for a launch that Ctrl-C may or may not have prevented."""
 
-    async def perform(self, job: Job) -> None:
+    async def attempt(self, job: Job) -> None:
         await job.line.submit(job.line.queue.record)

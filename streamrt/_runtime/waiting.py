@@ -112,18 +112,22 @@ async def job_finished(job: Job) -> Failure | None:
 async def written(region: Region) -> None:
     """Wait for the writers of a region, and raise if they left it spoiled."""
     refuse_in_capture("await")
-    region.device._check()
     with lock:
+        region.device._check()
         stamps = ordering.writers(region)
-        failure, verdict = spoiler(region), None
+        failure = spoiler(region) if region.allocation.stains else None
+        ready, verdict = True, None
         for stamp in stamps:
+            ready = ready and stamp.done()
             if stamp.ticket is None:
                 verdict = verdict or _Verdict(region, stamps)
-    try:
-        await finished(stamps)
-    finally:
-        if verdict:
-            failure = verdict.take()
+    if not ready:
+        try:
+            await finished(stamps)
+        finally:
+            failure = verdict.take() if verdict else failure
+    elif checkpoint := loops.running().checkpoint():
+        await checkpoint
     with lock:
         for stamp in stamps:
             ordering.observe(stamp.line, stamp.position)

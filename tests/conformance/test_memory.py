@@ -69,7 +69,7 @@ async def test_memory_returns_with_nobody_waiting(device):
     await eventually(lambda: device.status().allocated_bytes <= held - (1 << 16))
 
 
-@pytest.mark.parametrize("size", [16, 100_000])
+@pytest.mark.parametrize("size", [16, 200_000])
 @pytest.mark.parametrize("pin", [False, True])
 async def test_an_upload_delivers_what_the_array_held_at_the_call(device, size, pin):
     array = await srt.pinned(size, "int32") if pin else np.empty(size, "int32")
@@ -104,11 +104,11 @@ async def test_empty_tensors_and_scalars_travel(device, peer):
 
 @pytest.mark.parametrize("pin", [False, True])
 async def test_a_cancelled_download_leaves_the_array_alone(device, pin):
-    out = await srt.pinned(50_000, "int32") if pin else np.empty(50_000, "int32")
+    out = await srt.pinned(200_000, "int32") if pin else np.empty(200_000, "int32")
     out[:] = 0
     async with srt.Stream() as stream:
         with hold(stream):
-            x = srt.full(50_000, 9, "int32")
+            x = srt.full(200_000, 9, "int32")
             await assert_waits(x.numpy, out)
         srt.add(x, 1, out=x)  # follows the abandoned download
     assert not out.any()

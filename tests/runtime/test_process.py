@@ -33,7 +33,7 @@ def endless(resolve="device"):
 def test_importing_does_nothing():
     code, output, errors = run_python("""
         import logging, sys, threading, streamrt
-        heavy = {"cuda", "structlog", "trio", "asyncio", "torch", "anyio", "rich", "typer"}
+        heavy = {"cuda", "structlog", "trio", "asyncio", "torch", "anyio", "ml_dtypes", "typer"}
         print(threading.active_count(), logging.root.handlers, sorted(heavy & set(sys.modules)))
     """)
     assert (code, output, errors) == (0, "1 [] []\n", "")
@@ -236,3 +236,12 @@ def test_an_interrupt_at_any_point_of_an_enqueue_leaves_the_streams_working():
                 stream.synchronize()
     assert calls > 500
     assert trio.run(x.numpy).tolist() == [1] * 4
+
+
+def test_bfloat16_is_loaded_only_when_it_is_named(device):
+    source = """
+        import sys, trio, streamrt as srt
+        print(trio.run(srt.sum(srt.full(3, 1.5, "float16")).item), "ml_dtypes" in sys.modules)
+        print(trio.run(srt.sum(srt.full(3, 1.5, "bfloat16")).item))
+    """
+    assert run_python(source) == (0, "4.5 False\n4.5\n", "")

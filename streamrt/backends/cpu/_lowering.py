@@ -1,17 +1,22 @@
 """Specs and programs, restated for the native code."""
 
+from functools import cache
 from typing import cast
 from weakref import WeakKeyDictionary
 
-from streamrt._model import dtypes
+from streamrt._model.dtypes import DType
 from streamrt._model.program import Block, Branch, Invoke, Loop, Program
 from streamrt._model.specs import Fold, Map, Pack, Reduce, Source, Spec, Unpack
 from streamrt.backends.cpu import _native
 
-_DTYPES = {dtype: _native.DType[dtype.name] for dtype in dtypes.ALL}
 _MOST_ROUNDS = 2**64 - 1
 
 _programs: WeakKeyDictionary[Program, _native.Program] = WeakKeyDictionary()
+
+
+@cache
+def _dtype(dtype: DType) -> _native.DType:
+    return _native.DType[dtype.name]
 
 
 def lower_spec(isa: _native.InstructionSet, spec: Spec) -> _native.Kernel:
@@ -20,21 +25,21 @@ def lower_spec(isa: _native.InstructionSet, spec: Spec) -> _native.Kernel:
         case Map():
             return isa.map(
                 spec.shape,
-                [(_DTYPES[source.dtype], source.strides) for source in spec.inputs],
-                [(step.op, step.values, _DTYPES[step.dtype]) for step in spec.steps],
+                [(_dtype(source.dtype), source.strides) for source in spec.inputs],
+                [(step.op, step.values, _dtype(step.dtype)) for step in spec.steps],
                 [
-                    (output.value, (), output.op, _DTYPES[output.dtype])
+                    (output.value, (), output.op, _dtype(output.dtype))
                     if isinstance(output, Fold)
-                    else (output.value, output.strides, None, _DTYPES[spec.dtype_of(output.value)])
+                    else (output.value, output.strides, None, _dtype(spec.dtype_of(output.value)))
                     for output in spec.outputs
                 ],
             )
         case Reduce():
             return isa.reduce(
                 spec.op,
-                _DTYPES[spec.dtype],
-                _DTYPES[spec.accumulator],
-                _DTYPES[spec.result],
+                _dtype(spec.dtype),
+                _dtype(spec.accumulator),
+                _dtype(spec.result),
                 spec.kept,
                 spec.kept_strides,
                 spec.reduced,
@@ -42,7 +47,7 @@ def lower_spec(isa: _native.InstructionSet, spec: Spec) -> _native.Kernel:
                 spec.output_strides,
             )
         case Pack():
-            return isa.pack(_DTYPES[spec.dtype], spec.count, spec.precision, spec.signed)
+            return isa.pack(_dtype(spec.dtype), spec.count, spec.precision, spec.signed)
         case Unpack():
             return isa.unpack(spec.count, spec.precision, spec.signed)
         case Source():

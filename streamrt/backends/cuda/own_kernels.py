@@ -7,7 +7,7 @@ import re
 import threading
 from dataclasses import dataclass
 
-from streamrt._model.dtypes import BFLOAT16
+from streamrt._model.dtypes import is_bfloat16
 from streamrt._model.errors import CompileError
 from streamrt._model.specs import Parameter, Source
 from streamrt.backends.cuda import compiler
@@ -94,7 +94,7 @@ _NAMES = {"in": "In", "out": "Out", "inout": "InOut"}
 def _assertion(position: int, parameter: Parameter) -> str:
     dtype, access = parameter.dtype, parameter.access
     given = f"srt_signature::At<{position}, SrtParameters>::type"
-    wanted = f"'{'B' if dtype is BFLOAT16 else dtype.kind}', {dtype.itemsize}"
+    wanted = f"'{'B' if is_bfloat16(dtype) else dtype.kind}', {dtype.itemsize}"
     if access == "scalar":
         test, message = (
             f"Scalar<{given}, {wanted}>",
