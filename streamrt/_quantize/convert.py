@@ -9,9 +9,9 @@ from streamrt._model.dtypes import FLOAT32, FLOAT64, UINT8, is_float, scalar_bit
 from streamrt._model.site import caller
 from streamrt._model.specs import Pack, Unpack
 from streamrt._ops import checks
+from streamrt._ops.apply import apply
 from streamrt._ops.builder import Builder
 from streamrt._ops.creation import empty
-from streamrt._ops.elementwise import cast, copy
 from streamrt._ops.reductions import minmax
 from streamrt._quantize.qtensor import QTensor, checked_precision, planes_shape
 from streamrt._runtime import ambient
@@ -33,9 +33,9 @@ async def quantize(x: Tensor, precision: int, signed: bool = False) -> QTensor:
     device = checks.tensor("quantize", "the input", x).device
     precision, signed = checked_precision(precision), bool(signed)
     if not is_float(x.dtype):
-        x = cast(x, FLOAT32 if x.dtype.itemsize <= 2 else FLOAT64)
+        x = apply("cast", (x,), None, None, FLOAT32 if x.dtype.itemsize <= 2 else FLOAT64)
     elif not x._region.layout.contiguous:
-        x = copy(x)
+        x = apply("copy", (x,), None, None)
     scale, bias = _grid(*await _range(x), precision, signed)
 
     builder = Builder("quantize", device, None, site)

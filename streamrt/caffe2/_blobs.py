@@ -77,6 +77,8 @@ async def deserialize(
         if not first.HasField("type"):
             raise FormatError("the field type is missing, so this is truncated or not a BlobProto")
         if first.type not in _registry:
+            if not (isinstance(first.type, str) and first.type.isprintable()):
+                raise FormatError("the field type is not a name, so this is no blob; is it a net?")
             raise FormatError(
                 f"the blob's type is {first.type[:80]!r}, and not one of {', '.join(_registry)}"
             )

@@ -26,10 +26,15 @@ _DAMAGE = (
 )  # fmt: skip
 """All that NumPy and zipfile raise on a damaged file."""
 
+_FORMS = {".npy": (npy.MAGIC_PREFIX, "np.save"), ".npz": (b"PK\x03\x04", "np.savez")}
+
 
 @contextmanager
 def _reading(path: Path, form: str) -> Iterator[IO[bytes]]:
     with path.open("rb") as file, blaming(str(path)):
+        for other, (magic, _) in _FORMS.items():
+            if other != form and file.peek().startswith(magic):
+                raise FormatError(f"this is a {other} file; save a {form} with {_FORMS[form][1]}")
         try:
             yield file
         except (*_DAMAGE, OSError) as error:

@@ -10,6 +10,7 @@ import typer
 import streamrt
 from streamrt._quantize.qtensor import MAX_PRECISION
 from streamrt._runtime.hostmem import Array
+from streamrt.cli.app import refuse_replacing
 from streamrt.cli.run import DeviceOption, chosen_device
 
 _SLICE = 1 << 20
@@ -29,6 +30,7 @@ def quantize(
     from streamrt.caffe2 import save_blob
     from streamrt.caffe2._numpy_files import read_npy
 
+    refuse_replacing(output, source)
     where, array = chosen_device(device), read_npy(source)
 
     async def main() -> str:
@@ -39,7 +41,8 @@ def quantize(
             raise streamrt.FormatError(f"{source}: {error}") from None
         largest, rms = _errors(array, await streamrt.dequantize(q).numpy())
         return (
-            f"{q.size:,} values of {q._bits}: {size:,} bytes, from {array.nbytes:,}\n"
+            f"{q.size:,} value{'s' * (q.size != 1)} of {q._bits}: "
+            f"{size:,} bytes, from {array.nbytes:,}\n"
             f"step {q.scale:.6g}, largest error {largest:.6g}, RMS error {rms:.6g}"
         )
 
@@ -66,6 +69,8 @@ def dequantize(
 
     from streamrt.caffe2 import load_blob
     from streamrt.caffe2._numpy_files import write_npy
+
+    refuse_replacing(output, source)
 
     async def main() -> Array:
         _, blob = await load_blob(source, chosen_device(device))

@@ -1,6 +1,8 @@
 """`streamrt run`."""
 
 import math
+from collections.abc import Collection
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +10,7 @@ import typer
 
 import streamrt
 from streamrt._runtime.hostmem import Array
+from streamrt.cli.app import refuse_replacing
 
 if TYPE_CHECKING:
     from streamrt.caffe2 import NetDef
@@ -50,11 +53,14 @@ def run(
 
     if timeout is not None and math.isnan(timeout):
         raise typer.BadParameter("must be a number of seconds", param_hint="--timeout")
+    refuse_replacing(output, net, inputs)
     netdef, workspace = load_net(net), Workspace(chosen_device(device))
     arrays = _by_blob(netdef, read_npz(inputs, max_bytes) if inputs else {})
     if missing := [name for name in netdef.requires if name not in arrays]:
-        remedy = f"which {inputs} lacks" if inputs else "so give it --inputs"
-        raise streamrt.FormatError(f"{net} needs {', '.join(map(repr, missing[:8]))}, {remedy}")
+        lack = (
+            f"which {inputs} lacks; it has {_listed(arrays)}" if inputs else "so give it --inputs"
+        )
+        raise streamrt.FormatError(f"{net} needs {_listed(missing)}, {lack}")
 
     async def main() -> dict[str, Array]:
         while arrays:
@@ -71,6 +77,10 @@ def run(
         return {name: await workspace.fetch(name) for name in wanted if name in filled}
 
     write_npz(output, trio.run(main))
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(map(repr, islice(names, 8))) + " and more" * (len(names) > 8) or "no arrays"
 
 
 def _by_blob(net: "NetDef", arrays: dict[str, Array]) -> dict[str, Array]:

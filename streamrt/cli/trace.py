@@ -1,6 +1,7 @@
 """The commands for traces: record, show, check, replay, slice and export."""
 
 import dataclasses
+import importlib.util
 import json
 import runpy
 import shutil
@@ -14,6 +15,7 @@ from typing import Annotated, Any
 import typer
 
 import streamrt
+from streamrt.cli.app import refuse_replacing
 
 _QUICK = 0.5
 """Seconds of work that need no progress bar."""
@@ -78,11 +80,11 @@ def record(
 
     name = program[0]
     sys.argv = program
-    sys.path[0] = str(Path.cwd() if module else Path(name).resolve(strict=True).parent)
+    sys.path[0] = str(Path.cwd() if module else Path(name).resolve().parent)
     with _working("recording"):
-        Recorder(
-            output, values, max_bytes, overwrite
-        )  # closes at exit, after the program's threads
+        refuse_replacing(output, _source_of(name, module))
+        # It closes at exit, after the program's threads.
+        Recorder(output, values, max_bytes, overwrite)
     try:
         if module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
@@ -94,6 +96,18 @@ def record(
             traceback = traceback.tb_next
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _source_of(name: str, module: bool) -> Path | None:
+    """Find a program without running any of it, so that a mistyped name costs no earlier trace."""
+    if not module:
+        if not Path(name).exists():
+            raise ValueError(f"there is no script {name}; name a Python file, or a module after -m")
+        return Path(name)
+    package = name.partition(".")[0]
+    if not (spec := package and importlib.util.find_spec(package)):
+        raise ValueError(f"there is no module {name}; for a script, leave out -m")
+    return Path(spec.origin) if spec.origin else None
 
 
 def show(trace: Trace, as_json: AsJson = False) -> None:
@@ -136,8 +150,8 @@ def replay(
     with _working("replaying") as progress:
         if dump and until is None:
             raise ValueError("--dump needs --until, the id of the command to stop at")
-        if dump and dump.exists() and dump.samefile(trace):
-            raise ValueError(f"{dump} is the trace itself; choose another name")
+        if dump:
+            refuse_replacing(dump, trace)
         report = streamrt.trace.replay(
             trace, device, schedules=schedules, seed=seed, until=until, run_kernels=run_kernels,
             max_memory=max_memory, max_steps=max_steps, progress=progress,

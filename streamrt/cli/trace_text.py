@@ -18,7 +18,14 @@ MARGINS = 46
 _SHADES = "·▁▂▃▄▅▆▇█"
 _NAME = 28
 _LISTED = 20
-_CAPPED = "The size cap dropped the start of this recording."
+
+
+def _gaps(report: Summary | CheckReport | ReplayReport) -> Iterator[str]:
+    """Say which end of the run is not in the trace, since a report cannot vouch for that part."""
+    if report.capped:
+        yield "The size cap dropped the start of this recording."
+    if not report.closed:
+        yield "The recording has no end: the process was killed or still runs, or the file is cut."
 
 
 def _some(lines: Sequence[str], most: int = _LISTED) -> Iterator[str]:
@@ -54,10 +61,7 @@ def summary(report: Summary) -> Iterator[str]:
         f"{counted(report.waits, 'wait')} between streams ({report.added_waits:,} added by the "
         f"runtime), {'with' if report.values else 'no'} values"
     )
-    if report.capped:
-        yield _CAPPED
-    if not report.closed:
-        yield "The recording has no end: the process was killed or still runs, or the file is cut."
+    yield from _gaps(report)
     if report.streams:
         yield ""
         yield from _timelines(report)
@@ -157,8 +161,7 @@ def checked(report: CheckReport) -> Iterator[str]:
         yield f"  {who} at {wait.source} does not wait at all"
         yield "  Fix: record the event before that line runs"
         yield ""
-    if report.capped:
-        yield _CAPPED
+    yield from _gaps(report)
     if report.unfinished:
         yield f"{counted(report.unfinished, 'command')} never finished; `streamrt show` says why."
     races = "more than " * (not report.complete) + counted(len(report.races), "race")
@@ -179,8 +182,7 @@ def replayed(report: ReplayReport) -> Iterator[str]:
     """Yield the lines of `streamrt replay`."""
     places = ", ".join(f"{old} on {new}" for old, new in report.devices.items())
     yield f"Replaying {counted(report.commands, 'command')}" + f": {places}" * bool(places)
-    if report.capped:
-        yield _CAPPED
+    yield from _gaps(report)
     if report.difference:
         yield f"First difference: {_named(report.difference.command)}"
         yield f"  {report.difference.what}"

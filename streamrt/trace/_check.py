@@ -47,12 +47,16 @@ class UnrecordedWait:
 
 @dataclass(frozen=True)
 class CheckReport:
-    """What `check` found. It is `complete` unless it stopped listing at 10,000 races."""
+    """What `check` found. It is `complete` unless it stopped listing at 10,000 races.
+
+    `closed` is false if the recording was killed or cut, and `capped` true if its start is gone.
+    """
 
     commands: int
     races: list[Race]
     unrecorded: list[UnrecordedWait]
     unfinished: int
+    closed: bool
     capped: bool
     complete: bool
 
@@ -176,6 +180,7 @@ class _Checker:
             list(self._races.values()),
             list(self._unrecorded.values()),
             len(unfinished),
+            reader.closed,
             reader.capped,
             self._complete,
         )

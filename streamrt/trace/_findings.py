@@ -52,6 +52,7 @@ class ReplayReport:
 
     commands: int
     values: bool
+    closed: bool
     capped: bool
     devices: dict[str, str]
     equal: int = 0

@@ -50,7 +50,7 @@ class LogFile:
             clear_values(path)
         else:
             refuse_existing(path)
-        self._files = [FileIO(path, "w" if overwrite else "x")]
+        self._files = [FileIO(str(path), "w" if overwrite else "x")]
         self._path = Path(os.path.realpath(path))
         self._spare = self._path.with_name(f".{self._path.name}.next")
         self._room = max_bytes // 3 - _SLACK if self._path.is_file() else 1 << 62

@@ -1,6 +1,7 @@
 """Reading a trace line by line. Whatever comes out has been checked against what came before."""
 
 import codecs
+import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -105,7 +106,7 @@ class Reader:
                 except (ValueError, RecursionError, msgspec.DecodeError) as error:
                     if len(line) >= MAX_LINE:
                         raise self._damaged(number, f"it is over {MAX_LINE >> 20} MiB") from None
-                    if line.isspace() or _is_cut(line, error):
+                    if line.isspace() or _is_cut(line):
                         continue
                     raise self._damaged(number, str(error)) from None
                 except KeyError as error:
@@ -116,9 +117,9 @@ class Reader:
                     self._progress(file.tell() / size)
 
     def _damaged(self, number: int, why: str) -> FormatError:
+        remedy = f". The lines before it are sound, and `head -n {number - 1}` keeps them"
         return FormatError(
-            f"{self.path}, line {number} is damaged: {printable(why[:200])}. "
-            f"The lines before it are sound, and `head -n {number - 1}` keeps them"
+            f"{self.path}, line {number} is damaged: {printable(why[:200])}{remedy * (number > 1)}"
         )
 
     def _opening(self, line: bytes) -> bytes:
@@ -133,7 +134,9 @@ class Reader:
         try:
             found = msgspec.json.decode(line)
         except (ValueError, RecursionError, msgspec.DecodeError):
-            if not whole and _OPENING.startswith(line[: len(_OPENING)]):
+            if b"}\r{" in line:
+                raise FormatError(f"{self.path} has CR line ends; save it with LF") from None
+            if _OPENING.startswith(line[: len(_OPENING)]) and _is_cut(line):
                 return b""
             found = None
         if not (isinstance(found, dict) and found.get("event") == "trace"):
@@ -283,11 +286,19 @@ def _define(table: dict[int, Any], record: Any) -> bool:
     return known is record
 
 
-def _is_cut(line: bytes, error: Exception) -> bool:
-    """Whether a line that did not load is just the unfinished last one."""
-    return not line.endswith(b"\n") and (
-        isinstance(error, msgspec.DecodeError | UnicodeDecodeError)
-    )
+def _is_cut(line: bytes) -> bool:
+    """Whether a line that did not load is just the unfinished last one.
+
+    One that starts with a whole object is not, and may hold all the rest of the trace.
+    """
+    if line.endswith(b"\n"):
+        return False
+    text = line.decode(errors="replace")
+    try:
+        _, end = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return True
+    return text.startswith("\0", end)  # what a crash of the machine leaves of unwritten blocks
 
 
 def share(progress: Progress | None, start: float, end: float) -> Progress | None:

@@ -1,5 +1,6 @@
 """Running a trace again without its program."""
 
+import heapq
 import operator
 from dataclasses import replace
 
@@ -49,7 +50,9 @@ def replay(
         raise ValueError(f"recorded kernels are CUDA C++, and cannot run on {targets[0]}")
     trace = Recording(path, share(progress, 0, 0.1))
     if until is not None and until not in trace.commands:
-        raise ValueError(f"{trace.path} has no command {until}")
+        near = sorted(heapq.nsmallest(2, trace.commands, key=lambda each: abs(each - until)))
+        hint = f"; the nearest ids are {near}" * bool(near)
+        raise ValueError(f"{trace.path} has no command {until}{hint}")
     rounds = sum((done.rounds or 0) + done.inner_rounds for done in trace.done.values())
     if trace.values and rounds > max_steps:
         raise FormatError(f"{trace.path}: {too_long(max_steps)}")

@@ -45,7 +45,9 @@ class Rerun:
     def __init__(self, setting: Setting, first: bool, fingerprints: bool = False) -> None:
         trace = self._trace = setting.trace
         devices = {name: str(device) for name, device in setting.devices.items()}
-        self.report = ReplayReport(len(trace.commands), trace.values, trace.capped, devices)
+        self.report = ReplayReport(
+            len(trace.commands), trace.values, trace.closed, trace.capped, devices
+        )
         self.results: dict[int, list[str]] = {}
         self.leftovers: dict[int, tuple[str, int]] = {}
         """For each allocation, a digest of its last content, and the last command to write it."""

@@ -17,6 +17,8 @@ from streamrt._runtime.hostmem import Array, as_bytes
 
 def folder_of(log: Path) -> Path:
     """Return where the values of a log are."""
+    if log.is_dir():
+        raise FormatError(f"{log} is a folder; name the log, such as run.jsonl")
     if log.suffix == ".values":
         raise FormatError(f"{log} is named like a folder of values; name the log .jsonl")
     return log.with_suffix(".values")

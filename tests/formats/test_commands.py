@@ -1,5 +1,6 @@
 import io
 import os
+import shutil
 import sys
 import zipfile
 
@@ -69,7 +70,7 @@ def test_bad_inputs(cli):
         return cli("run", DATA / "nets/while_nested.pb", "--inputs", "in.npz", "-o", "out")[1]
 
     np.savez("in.npz", m=1)
-    assert "needs 'n', which in.npz lacks" in run()
+    assert "needs 'n', which in.npz lacks; it has 'm'" in run()
     np.savez("in.npz", n=np.array([{}], object))
     assert "in.npz: array 'n': its dtype is object" in run()
     header = io.BytesIO()
@@ -109,6 +110,29 @@ def test_quantize_reports_its_error_and_refuses_bad_input(cli, tmp_path):
     assert "needs a QTensor" in cli("dequantize", DATA / "tensor/int8_4.pb", "-o", "no")[1]
     assert "'no/y'" in cli("dequantize", "x.pb", "-o", "no/y")[1]
     assert not (tmp_path / "no").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("quantize x.npy --bits 1 -o x.npy", "x.npy is an input"),
+        ("dequantize x.pb -o ./x.pb", "x.pb is an input"),
+        ("run net.pb --inputs x.npz -o x.npz", "x.npz is an input"),
+        ("run net.pb --inputs x.npz -o net.pb", "net.pb is an input"),
+        ("quantize x.npz --bits 1 -o out", "is a .npz file; save a .npy with np.save"),
+        ("run net.pb --inputs x.npy -o out", "is a .npy file; save a .npz with np.savez"),
+        ("dequantize net.pb -o out", "is it a net?"),
+    ],
+)
+def test_mixed_up_files_are_named_and_left_alone(cli, tmp_path, command, message):
+    np.save("x.npy", [0.1, 0.2, 0.7])
+    np.savez("x.npz", n=3)
+    shutil.copy(DATA / "qtensor/p3_u_6.pb", "x.pb")
+    shutil.copy(DATA / "nets/while_cond_net.pb", "net.pb")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    code, printed = cli(*command.split())
+    assert (code, message in printed) == (2, True), printed
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_atomic_write(tmp_path):

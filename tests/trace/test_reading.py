@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import os
 import shutil
 import tracemalloc
 
@@ -28,8 +29,9 @@ def setting(event, **fields):
 
 def test_a_log_cut_at_any_byte_loads_its_whole_lines(sample):
     data = codecs.BOM_UTF8 + sample.read_bytes().replace(b"default", "défaut".encode())
-    for size in range(len(data) + 1):
-        sample.write_bytes(data[:size])
+    sample.write_bytes(data)
+    for size in range(len(data), -1, -1):
+        os.truncate(sample, size)
         whole = data[: data.rfind(b"\n", 0, size + 1) + 1]
         commands, done = whole.count(b'"event":"command"'), whole.count(b'"event":"done"')
         report = srt.trace.check(sample)
@@ -48,6 +50,7 @@ def test_a_log_cut_at_any_byte_loads_its_whole_lines(sample):
         lambda data: codecs.BOM_UTF8 + data,
         lambda data: data.rstrip(),
         lambda data: data + b"\0" * 100,
+        lambda data: data + b'{"event":"tick","timestamp":9}' + b"\0" * 100,
         lambda data: data.replace(b'{"event"', b'{"later": [1], "event"'),
     ],
 )
@@ -64,6 +67,10 @@ def test_resaving_is_harmless(sample, resave):
         (lambda _: b'{"event":"trace","version":7}', "version 7"),
         (lambda data: data.decode().encode("utf-16"), "UTF-16"),
         (gzip.compress, "compressed"),
+        (lambda data: data.replace(b"\n", b"\r"), "CR line ends"),
+        (lambda data: data.replace(b"\n", b" "), "not a streamrt trace"),
+        (lambda data: data.replace(b"\n", b"\r").replace(b"\r", b"\n", 1), "line 2 is damaged"),
+        (lambda data: data + b'{"event":"done","id":"one"}', "is damaged"),
         (lambda _: b"hello", "not a streamrt trace"),
         (lambda _: b'{"event": "request served"}\n', "not a streamrt trace"),
         (lambda data: data + data, "another recording starts here"),

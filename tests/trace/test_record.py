@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 
+import anyio.lowlevel
 import numpy as np
 import pytest
 import structlog
@@ -306,6 +307,50 @@ def test_a_stalled_disk_stops_the_recording(log, monkeypatch):
     assert [each["reason"] for each in warnings] == ["the disk does not keep up"]
 
 
+def test_a_busy_event_loop_gives_way_to_the_writer(run, log, monkeypatch):
+    """The writer is starved outright: it gets a turn only while the producer pauses."""
+    asked, served, ended = threading.Semaphore(0), threading.Semaphore(0), threading.Event()
+    write = _recorder.Scribe.write
+
+    def write_in_turn(scribe, notes):
+        if not ended.is_set():
+            asked.acquire()
+        write(scribe, notes)
+        served.release()
+
+    def pause(_):
+        asked.release()
+        assert served.acquire(timeout=60)
+
+    async def main():
+        x = srt.zeros(1, device="cpu")
+        for _ in range(1000):
+            srt.add(x, 1, out=x)
+            await anyio.lowlevel.checkpoint()
+        await x.wait()
+
+    monkeypatch.setattr(_recorder.Scribe, "write", write_in_turn)
+    for name, value in {"sleep": pause, "MAX_NOTES": 400, "_BEHIND": 100, "_PERIOD": 0}.items():
+        monkeypatch.setattr(_recorder, name, value)
+    with srt.trace.record(log):
+        try:
+            run(main)
+        finally:
+            ended.set()
+            asked.release()
+    summary = srt.trace.show(log)
+    assert (summary.closed, summary.commands, summary.unfinished) == (True, 1001, [])
+
+
+def test_quantising_is_recorded_at_the_callers_line(log):
+    async def main():
+        for x in srt.zeros(4, "int8"), srt.zeros(4)[::2]:
+            await srt.quantize(x, 4)
+
+    recorded(log, main, values=False)
+    assert {site["function"] for site in lines(log, "site")} == {main.__qualname__}
+
+
 def test_a_forked_child_leaves_the_trace_alone(log):
     code, _, errors = run_python(
         """
@@ -352,7 +397,10 @@ def test_the_cap_keeps_the_newest_part_and_the_hang(log):
     assert srt.trace.replay(log).clean
 
 
-def test_the_cap_counts_values_and_replay_names_what_is_gone(log):
+def test_the_cap_counts_values_and_replay_names_what_is_gone(log, monkeypatch):
+    # A writer that keeps up may start a part just in time for `total` to be stored again.
+    monkeypatch.setattr(_recorder, "_PERIOD", 3600)
+
     async def main():
         total = await srt.upload(np.zeros(1000, "int64"), "cpu")
         for number in range(200):

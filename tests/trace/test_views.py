@@ -14,7 +14,7 @@ from structlog.contextvars import bound_contextvars
 
 import streamrt as srt
 from tests.support import ROOT, explode
-from tests.trace.tools import TRACES, cli, lines, recorded, rewrite
+from tests.trace.tools import TRACES, cli, cli_process, lines, recorded, rewrite
 
 NASTY = '"\\ </text><script>&[red]\x1b[2J\x00\x9b\n\u202e\uffff'
 
@@ -122,6 +122,8 @@ def test_export_refuses_an_unknown_format_and_the_trace_itself(tmp_path):
         ("check main_job", 0, "0 races"),
         ("check race", 1, "Fix: record an event on 'compute' after traces/race.py"),
         ("show hang", 0, "on 'report' waits for #3 while"),
+        ("check hang", 0, "The recording has no end"),
+        ("replay hang", 0, "The recording has no end"),
         ("replay main_job", 0, "0 different"),
         ("replay nan", 1, "First NaN: #4 subtract at traces/nan.py"),
         ("replay race --schedules 20", 1, "With --seed"),
@@ -146,13 +148,38 @@ def test_exit_codes_and_reports(command, code, words):
         "replay traces/nan.jsonl --device tpu",
         "replay traces/hang.jsonl --until 1 --dump OUT",
         "slice traces/nan.jsonl --where request_id -o OUT",
+        "slice . --where a=1 -o OUT",
         "record -o OUT nowhere.py",
+        "record -o OUT -m nowhere.main",
+        "record -o OUT/run.jsonl traces/nan.py",
     ],
 )
 def test_bad_input_is_one_line_and_exit_code_2(command, tmp_path):
     code, output, errors = cli(*command.replace("OUT", str(tmp_path / "out")).split())
     assert (code, output, errors.count("\n")) == (2, "", 1)
+    assert "PosixPath" not in errors
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "record --overwrite -o app.py app.py",
+        "record --overwrite -o app.py -m app",
+        "record --overwrite -o run.jsonl -m ap",
+        "replay run.jsonl --until 1 --dump run.jsonl",
+    ],
+)
+def test_a_slip_of_the_hand_destroys_no_file(command, tmp_path):
+    files = {"app.py": b"raise SystemExit", "run.jsonl": (TRACES / "nan.jsonl").read_bytes()}
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    assert cli(*command.split(), cwd=tmp_path)[0] == 2
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+
+
+def test_an_id_that_is_not_there_gets_its_neighbours():
+    assert "the nearest ids are [5, 6]" in cli("replay", TRACES / "nan.jsonl", "--until", 9)[2]
 
 
 def test_dump_slice_and_export(tmp_path):
@@ -173,11 +200,15 @@ def test_record_runs_a_program_as_python_would(tmp_path):
         "threading.Thread(target=late).start()\n"
         "sys.exit(7) if sys.argv[1:] else open('missing')\n"
     )
-    result = cli("record", "-o", "run.jsonl", "app.py", "-o", "--values", "--help", cwd=tmp_path)
+    result = cli_process(
+        "record", "-o", "run.jsonl", "app.py", "-o", "--values", "--help", cwd=tmp_path
+    )
     assert result == (7, "__main__ ['app.py', '-o', '--values', '--help']\n", "")
     assert [site["file"] for site in lines(tmp_path / "run.jsonl", "site")] == ["app.py"]
     assert cli("record", "-o", "run.jsonl", "app.py", cwd=tmp_path)[:2] == (2, "")
-    code, _, errors = cli("record", "-o", "run.jsonl", "--overwrite", "-m", "app", cwd=tmp_path)
+    code, _, errors = cli_process(
+        "record", "-o", "run.jsonl", "--overwrite", "-m", "app", cwd=tmp_path
+    )
     assert (code, errors.count('File "'), "FileNotFoundError" in errors) == (1, 1, True)
 
 

@@ -1,12 +1,17 @@
 """What the trace tests share."""
 
+import io
 import json
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from unittest import mock
 
+import pytest
 import trio
 
 import streamrt as srt
+from streamrt.cli import main as run_command
 from tests.support import ROOT
 
 TRACES = ROOT / "traces"
@@ -30,6 +35,19 @@ def rewrite(log, change):
 
 
 def cli(*args, cwd=ROOT):
+    """Run the command in this process, and return its exit code, its output and its errors."""
+    with (
+        chdir(cwd),
+        mock.patch.multiple(sys, argv=["streamrt", *map(str, args)], path=sys.path[:]),
+        redirect_stdout(io.StringIO()) as output,
+        redirect_stderr(io.StringIO()) as errors,
+        pytest.raises(SystemExit) as ending,
+    ):
+        run_command()
+    return ending.value.code, output.getvalue(), errors.getvalue()
+
+
+def cli_process(*args, cwd):
     command = [sys.executable, "-m", "streamrt", *map(str, args)]
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=120)
     return result.returncode, result.stdout, result.stderr
