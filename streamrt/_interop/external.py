@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
-from functools import partial
 
 from streamrt._interop import handles, shared
 from streamrt._interop.backend import fence, handle_of, processor_of
@@ -107,7 +106,7 @@ async def external(
         if job.failure:
             raise job.failure.receive()
         _blocks.set((*_open_blocks(), (job.stamp, command)))
-        vars(line)["stamp"] = partial(_stamp_from_outside, line)
+        line.screen = _refuse_own_work
         try:
             yield stream
         except BaseException as error:
@@ -116,7 +115,7 @@ async def external(
                 spoil([region for region in written if region.layout.writable], failure)
             raise
         finally:
-            del vars(line)["stamp"]
+            line.screen = None
     finally:
         command.withdrawn.fire()
         _blocks.set(tuple(_open_blocks()))
@@ -133,8 +132,8 @@ def _regions(line: Line, tensors: Sequence[Tensor] | None) -> list[Region]:
     return regions
 
 
-def _stamp_from_outside(line: Line, name: str, site: Site, ticket: int | None) -> Stamp:
-    """Stands in for `Line.stamp`, the first thing that an enqueue changes, while a block is open.
+def _refuse_own_work(line: Line, name: str, site: Site) -> None:
+    """Raise if a command comes from inside the block that is open on its line.
 
     Other tasks' commands just wait for the block. The block's own would too, and so fall behind
     foreign work that comes after them in the source.
@@ -144,7 +143,6 @@ def _stamp_from_outside(line: Line, name: str, site: Site, ticket: int | None) -
             f"{name} at {describe(site)} is inside external() on stream {line.name!r}, which "
             "takes only foreign work until the block ends; move it after the block"
         )
-    return Line.stamp(line, name, site, ticket)
 
 
 def refuse_stream_wait(line: Line) -> None:

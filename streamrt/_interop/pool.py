@@ -6,8 +6,7 @@ import weakref
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from types import SimpleNamespace
-from typing import cast, final
+from typing import final
 
 from streamrt._model.errors import OverloadError
 from streamrt._runtime import ambient, janitor, loops, waiting
@@ -119,16 +118,10 @@ class StreamPool:
             device._check()
             queue = self._idle.pop() if self._idle else device._processor.create_queue(0)
             line = Line(device, queue, f"pooled-{next(_numbers)}", "auto")
-            # Not a subclass, since launches take their short cut only on a plain Line.
-            vars(line)["_retire"] = partial(self._reclaim, line)
+            line.lender = self._take_back
         return Stream._adopt(line)
 
-    def _reclaim(self, line: Line) -> None:
-        del vars(line)["_retire"]
-        queue = line.queue
-        spent = SimpleNamespace(completed=queue.completed, poll=queue.poll, destroy=lambda: None)
-        line.queue = cast("Queue", spent)
-        line._retire()
+    def _take_back(self, queue: Queue) -> None:
         self._idle.append(queue)
         self._pass_on()
 

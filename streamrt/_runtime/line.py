@@ -4,6 +4,7 @@ import itertools
 import time
 from bisect import bisect_left
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -79,6 +80,10 @@ class Line(Lane):
         """That of the last command enqueued."""
         self.failures: dict[Failure, int] = {}
         """Each failure that a command here met, with the position of the first to meet it."""
+        self.screen: Callable[[Line, str, Site], None] | None = None
+        """Sees each command's name and site before anything changes, and raises to refuse it."""
+        self.lender: Callable[[Queue], None] | None = None
+        """Takes the queue back once the line is closed and its work has ended."""
 
         # These belong to ordering.py.
         self.born = next(_positions)
@@ -94,6 +99,8 @@ class Line(Lane):
 
     def stamp(self, name: str, site: Site, ticket: int | None) -> Stamp:
         """Number a new command."""
+        if self.screen:
+            self.screen(self, name, site)
         stamp = Stamp()
         stamp.line = self
         stamp.position = self.position = next(_positions)
@@ -203,7 +210,10 @@ class Line(Lane):
         self.pending.clear()
         retire(self)
         self.device._lines.discard(self)
-        if self.internal:
+        if lender := self.lender:
+            self.lender = None  # a tensor's history may keep this line for long
+            lender(self.queue)
+        elif self.internal:
             self.device._return_queue(self.queue)
         elif not self.device._lost:
             self.queue.destroy()
