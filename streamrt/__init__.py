@@ -14,8 +14,9 @@ from streamrt._control.flow import If, While
 from streamrt._control.handle import Handle
 from streamrt._control.net import Net, capture
 from streamrt._interop.imports import from_dlpack
-from streamrt._interop.kernel import In, InOut, Kernel, Out
+from streamrt._interop.kernel import Kernel
 from streamrt._interop.pool import StreamPool
+from streamrt._interop.signature import In, InOut, Out
 from streamrt._interop.wait import wait
 from streamrt._model.dtypes import accumulate_type
 from streamrt._model.errors import (

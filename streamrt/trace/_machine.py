@@ -10,7 +10,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from streamrt._interop.kernel import In, InOut, Kernel, Out
+from streamrt._interop.kernel import Kernel
+from streamrt._interop.signature import In, InOut, Out
 from streamrt._model import dtypes
 from streamrt._model.dtypes import FLOATS, UINT8, DType
 from streamrt._model.layout import contiguous

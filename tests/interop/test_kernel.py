@@ -149,6 +149,14 @@ async def test_on_the_cpu_inputs_are_read_only_and_scalars_typed(cpu):
     assert (type(seen[2]), seen[2]) == (ml_dtypes.bfloat16, -1.5)
 
 
+@pytest.mark.parametrize("function", [lambda x, y: 2 * x, lambda x, y: (x.sum(),), lambda x, y: x])
+async def test_a_cpu_function_that_returns_its_result_leaves_no_garbage(cpu, function):
+    y = srt.empty(1, "int8")
+    Kernel("", "f", [In("int8"), Out("int8")], function)(srt.zeros(1, "int8"), y, **ONE)
+    with pytest.raises(srt.StreamError, match="write results in place"):
+        await y.numpy()
+
+
 async def test_without_a_cpu_function_the_call_says_so(cpu):
     kernel = Kernel("", "f", [])
     with pytest.raises(ValueError, match="cpu="):
