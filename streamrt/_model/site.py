@@ -1,6 +1,8 @@
 """Where in the user's source a command was enqueued."""
 
+import contextlib
 import sys
+from contextvars import ContextVar
 from pathlib import Path
 from types import CodeType
 from typing import TypeAlias
@@ -8,15 +10,24 @@ from typing import TypeAlias
 Site: TypeAlias = tuple[CodeType, int]
 """Code and a bytecode offset. Finding the line costs more, so that waits until someone asks."""
 
-_PACKAGE = f"{Path(__file__).parents[1]}/"
+on_behalf_of: ContextVar[Site | None] = ContextVar("on_behalf_of", default=None)
+"""In a task or thread of our own, the user's line that asked for its work."""
+
+# contextlib stands between a user's `async with` and our generators.
+_OURS = (f"{Path(__file__).parents[1]}/", contextlib.contextmanager.__code__.co_filename)
+_SCHEDULERS = frozenset({"anyio", "asyncio", "threading", "trio"})
 
 
 def caller(fallback: Site | None = None) -> Site:
-    """Return the innermost site outside streamrt, or `fallback` if that is an event loop's."""
+    """Return the innermost site outside streamrt.
+
+    If that is an event loop's or a thread's own, prefer `fallback`, and then `on_behalf_of`.
+    """
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_PACKAGE) and frame.f_back:
+    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back:
         frame = frame.f_back
-    if fallback and frame.f_globals.get("__name__", "").startswith(("trio.", "asyncio.")):
+    fallback = fallback or on_behalf_of.get()
+    if fallback and frame.f_globals.get("__name__", "").partition(".")[0] in _SCHEDULERS:
         return fallback
     return frame.f_code, frame.f_lasti
 

@@ -15,17 +15,16 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from structlog.contextvars import bind_contextvars
 
+from streamrt._interop.copies import duplicate
 from streamrt._model.errors import StreamError
 from streamrt._ops.creation import upload
-from streamrt._ops.elementwise import copy
 from streamrt._runtime.ambient import StreamGuard
 from streamrt._runtime.device import Device
 from streamrt._runtime.event import Event
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
-from streamrt.pipeline._item import Item, labelled
+from streamrt.pipeline._item import Item
 from streamrt.pipeline._loop import Bell, Flag, within
 from streamrt.pipeline._stage import split_batch
 from streamrt.pipeline._station import Station, Worker
@@ -108,7 +107,7 @@ class Replica(Worker):
         self._inbox.clear()
 
     async def _main(self, tasks: TaskGroup) -> None:
-        bind_contextvars(stage=self.station.name)
+        self.enter_stage()
         try:
             await self._device.prepare()
             if self.stage.setup:
@@ -138,9 +137,8 @@ class Replica(Worker):
                     while not self._inbox:
                         await self._arrival.wait()
                     job = _Job(self._inbox.popleft(), copies, compute)
-                    context = labelled(self.station.name, job.items, bool(self.stage.batch))
-                    await within(context, self._process(job))
-                    del job, context
+                    await within(self.context_for(job.items), self._process(job))
+                    del job
         finally:
             self.flow.abort()  # only a cancel ends a lane, and no item may wait for it after that
 
@@ -202,7 +200,7 @@ class Replica(Worker):
         if origin is None:
             return await upload(leaf)
         # The stage may write to its input, while the sender has yet to judge the original.
-        return copy(leaf) if origin is here else leaf.to(here)
+        return duplicate(leaf) if origin is here else leaf.to(here)
 
     async def _run(self, job: _Job, inputs: dict[Item, Any]) -> None:
         """Call the function, and take its results out of any buffers that it will use again."""

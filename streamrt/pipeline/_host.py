@@ -11,12 +11,11 @@ from types import CoroutineType
 from typing import Any
 
 from anyio.abc import TaskGroup
-from structlog.contextvars import bind_contextvars
 
 from streamrt._model.errors import StreamrtError
 from streamrt._runtime import tap
 from streamrt._runtime.stream import Stream
-from streamrt.pipeline._item import Item, labelled
+from streamrt.pipeline._item import Item
 from streamrt.pipeline._stage import ASYNC_ON_HOST, split_batch
 from streamrt.pipeline._station import Station, Worker
 from streamrt.pipeline._tree import ATOMS, Tree, on_host
@@ -57,7 +56,7 @@ class ThreadedWorker(Worker):
             self._thread.join()
 
     def _main(self) -> None:
-        bind_contextvars(stage=self.station.name)
+        self.enter_stage()
         try:
             self._serve()
         finally:
@@ -70,7 +69,7 @@ class ThreadedWorker(Worker):
         if tap.observer:
             with suppress(StreamrtError):  # a gap in the trace must not cost an item
                 self._marks = self._marks or Stream("cpu", name=f"{self.label} calls")
-                labelled(self.station.name, items, bool(self.stage.batch)).run(self._marks.record)
+                self.context_for(items).run(self._marks.record)
 
     @abstractmethod
     def _serve(self) -> None: ...
@@ -102,7 +101,7 @@ class HostWorker(ThreadedWorker):
             self._mark(live)
             start = perf_counter()
             try:
-                labelled(station.name, live, bool(self.stage.batch)).run(self._call, live, state)
+                self.context_for(live).run(self._call, live, state)
             except BaseException as error:  # even SystemExit only fails the items
                 flow.fail(station, live, error)
             seconds = perf_counter() - start

@@ -11,7 +11,7 @@ from structlog.contextvars import get_contextvars
 from streamrt._support import log
 from streamrt.pipeline._errors import PipelineClosedError
 from streamrt.pipeline._host import ThreadedWorker
-from streamrt.pipeline._item import Item, labelled
+from streamrt.pipeline._item import Item
 from streamrt.pipeline._server import Server
 from streamrt.pipeline._stage import Actor, Cluster
 from streamrt.pipeline._station import Station
@@ -78,6 +78,7 @@ class RemoteWorker(ThreadedWorker):
             self.station.name,
             self._cluster.device,
             bool(stage.batch),
+            stage._site,
         )
         self._actor = actor = self._cluster.launch(server, relay=self._relays)
         try:
@@ -150,7 +151,7 @@ class RemoteWorker(ThreadedWorker):
 
     def _labels(self, items: list[Item]) -> dict[str, Any]:
         """Return those of the submitter's structlog bindings that are sure to travel."""
-        bound = labelled(self.station.name, items, bool(self.stage.batch)).run(get_contextvars)
+        bound = self.context_for(items).run(get_contextvars)
         return {key: x for key, x in bound.items() if type(x) in ATOMS or key == "item"}
 
     def _let_go(self, items: list[Item]) -> None:

@@ -9,6 +9,7 @@ import anyio
 import numpy as np
 from anyio.abc import TaskGroup
 
+from streamrt._model.site import caller, on_behalf_of
 from streamrt.pipeline._errors import PipelineClosedError, StageError
 from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._item import Item
@@ -38,6 +39,7 @@ class Results:
         ordered: bool,
         return_exceptions: bool,
     ) -> None:
+        self._site = caller()
         self._flow = flow
         self._tasks = tasks
         self._source: Iterator[Any] | AsyncIterator[Any] = (
@@ -124,6 +126,7 @@ class Results:
             self._news.ring()
 
     async def _feed(self) -> None:
+        on_behalf_of.set(self._site)
         try:
             try:
                 with self._feeding:

@@ -9,6 +9,7 @@ from typing import Any
 from anyio.from_thread import start_blocking_portal
 from structlog.contextvars import bound_contextvars
 
+from streamrt._model.site import Site, on_behalf_of
 from streamrt.pipeline._errors import StageError
 from streamrt.pipeline._stage import Stage, split_batch
 from streamrt.pipeline._tree import Tree, writable
@@ -24,13 +25,16 @@ class Server:
         name: str,
         device: str,
         batched: bool,
+        site: Site,
     ) -> None:
         from streamrt.pipeline._pipeline import Pipeline
 
         self._fn = fn
         self._batched = batched
         self._threaded = device == "host"
-        self._pipe = Pipeline(Stage(self._apply, on=device, name=name, setup=setup))
+        stage = Stage(self._apply, on=device, name=name, setup=setup)
+        stage._site = self._site = site
+        self._pipe = Pipeline(stage)
         self._open = ExitStack()
         self._portal = self._open.enter_context(start_blocking_portal())
         try:
@@ -46,6 +50,7 @@ class Server:
         return [perf_counter() - start, *results]
 
     async def _submit(self, labels: dict[str, Any], values: list[Any]) -> Any:
+        on_behalf_of.set(self._site)
         # The driver has formed the batch, so here it is one item.
         try:
             with bound_contextvars(**labels):

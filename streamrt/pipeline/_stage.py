@@ -8,6 +8,7 @@ from typing import Any, Protocol, final, runtime_checkable
 
 import numpy as np
 
+from streamrt._model.site import caller
 from streamrt._runtime.device import Device, DeviceLike, device
 from streamrt._runtime.tensor import Tensor
 
@@ -73,6 +74,7 @@ class Stage:
             raise TypeError(f"a stage needs a function, not {fn!r}")
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a string, not {type(name).__name__}")
+        self._site = caller()
         self.fn = fn
         self.setup = setup
         self.name = name or _name_of(fn)
@@ -95,6 +97,12 @@ class Stage:
     def _check(self) -> None:
         if not (self.setup is None or callable(self.setup)):
             raise TypeError(f"setup must be a function, not {self.setup!r}")
+        for function in (self.fn, self.setup):
+            if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+                raise TypeError(
+                    f"{_name_of(function)} is a generator, whose body would not run in this "
+                    "stage; return its result instead of yielding it"
+                )
         if not (isinstance(self.max_wait, Real) and 0 <= self.max_wait < math.inf):
             raise ValueError(f"max_wait is a finite number of seconds, not {self.max_wait!r}")
         if self.max_wait and not self.batch:
@@ -130,6 +138,8 @@ def split_batch(results: object, size: int) -> list[Any]:
     """Check what a batch stage returned. An array or a tensor counts as the list of its rows."""
     if not isinstance(results, list | tuple | np.ndarray | Tensor):
         raise TypeError(f"a batch stage must return a list, not {type(results).__name__}")
+    if isinstance(results, np.ndarray | Tensor) and not results.shape:
+        raise TypeError("a batch stage must return a list or a row for each item, not a 0-d value")
     if len(results) != size:
         raise ValueError(
             f"a batch stage must return one result for each item: it was given {size} "

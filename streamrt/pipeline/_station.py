@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections import OrderedDict
+from contextvars import Context
 from operator import attrgetter
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 import anyio
 from anyio.abc import TaskGroup
+from structlog.contextvars import bind_contextvars
 
-from streamrt.pipeline._item import Item
+from streamrt._model.site import on_behalf_of
+from streamrt.pipeline._item import Item, labelled
 from streamrt.pipeline._loop import Bell
 from streamrt.pipeline._stage import Stage
 from streamrt.pipeline._statistics import Meter
@@ -43,6 +46,17 @@ class Worker(ABC):
         station.workers.append(self)
         station.meter.replicas += 1
         station.meter.idle += 1
+
+    def enter_stage(self) -> None:
+        """Put what this task or thread does down to the stage, in logs, errors and traces."""
+        bind_contextvars(stage=self.station.name)
+        on_behalf_of.set(self.stage._site)
+
+    def context_for(self, items: list[Item]) -> Context:
+        """Return the context variables for a call on some items."""
+        context = labelled(self.station.name, items, bool(self.stage.batch))
+        context.run(on_behalf_of.set, self.stage._site)
+        return context
 
     @abstractmethod
     def start(self, tasks: TaskGroup) -> None:

@@ -2,6 +2,7 @@
 
 import pickle
 
+import numpy as np
 import pytest
 
 import streamrt as srt
@@ -11,6 +12,14 @@ from tests.pipeline.rig import same, through
 
 async def later(x):
     return x
+
+
+def pieces(x):
+    yield x
+
+
+async def pieces_later(x):
+    yield x
 
 
 def test_an_empty_pipeline_is_refused():
@@ -46,12 +55,19 @@ def test_a_bad_limit_is_refused(limit):
         ({"batch": 2, "max_wait": float("nan")}, ValueError, "max_wait"),
         ({"retries": 1}, ValueError, "Actors"),
         ({"setup": 3}, TypeError, "setup"),
+        ({"setup": pieces}, TypeError, "pieces is a generator"),
         ({"setup": later}, TypeError, "plain functions"),
     ],
 )
 def test_a_bad_stage_is_refused_by_name(options, kind, text):
     with pytest.raises(kind, match=f"stage 'same': .*{text}"):
         srt.Stage(same, **options)
+
+
+@pytest.mark.parametrize("fn", [pieces, pieces_later])
+def test_a_generator_is_refused(fn):
+    with pytest.raises(TypeError, match="is a generator"):
+        srt.Stage(fn, on="cpu")
 
 
 def test_an_async_host_stage_is_refused(run):
@@ -63,7 +79,12 @@ def test_an_async_host_stage_is_refused(run):
 
 @pytest.mark.parametrize("on", ["host", "cpu"])
 @pytest.mark.parametrize(
-    ("fn", "text"), [(lambda xs: xs * 2, "given 1 and returned 2"), (len, "list, not int")]
+    ("fn", "text"),
+    [
+        (lambda xs: xs * 2, "given 1 and returned 2"),
+        (len, "list, not int"),
+        (lambda xs: np.array(1), "0-d"),
+    ],
 )
 def test_a_batch_stage_must_return_one_result_for_each_item(run, on, fn, text):
     with pytest.raises(StageError, match=f"stage 'model' failed on item 0: .*{text}"):

@@ -1,11 +1,13 @@
 """Stages and items in a recording."""
 
 import json
+import sys
+from pathlib import Path
 
 from structlog.contextvars import bound_contextvars
 
 import streamrt as srt
-from tests.pipeline.rig import first, plus_one, row, through
+from tests.pipeline.rig import first, plus_one, row, same, through
 
 
 def test_every_stage_and_item_is_in_the_trace_and_nothing_races(run, device, peer, tmp_path):
@@ -29,3 +31,24 @@ def test_every_stage_and_item_is_in_the_trace_and_nothing_races(run, device, pee
     streams = {record["name"] for record in records if record["event"] == "stream"}
     assert streams >= {"row calls", "one compute a", "two copy a", "first calls"}
     assert srt.trace.check(path).clean
+
+
+def test_the_pipelines_own_work_is_put_down_to_the_users_lines(run, device, peer, tmp_path):
+    path, tensor, line = tmp_path / "run.trace", srt.zeros(4), sys._getframe().f_lineno
+    stages = (
+        srt.Stage(same),
+        srt.Stage(same, on=device),
+        srt.Stage(same, on=peer),
+        srt.Stage(same),
+    )
+
+    async def main():
+        with srt.trace.record(path):
+            async with srt.Pipeline(*stages) as pipe, pipe.map(iter([row(1), tensor])) as results:
+                assert len([result async for result in results]) == 2
+
+    run(main)
+    records = [json.loads(text) for text in path.read_text().splitlines()]
+    sites = [record for record in records if record["event"] == "site"]
+    assert {Path(site["file"]).name for site in sites} == {"test_traces.py"}
+    assert {site["line"] - line for site in sites} == {2, 3, 4, 5, 10}
