@@ -41,7 +41,8 @@ class Contexts:
     def _disown(self) -> None:
         self.forked = True
         self.fault = StreamrtError(
-            "a forked process cannot use CUDA once its parent has; start it with the 'spawn' method"
+            "a forked process cannot use CUDA once its parent has, even if only to look a GPU up; "
+            "choose devices after the fork, or start the process with the 'spawn' method"
         )
 
     def open(self, device: Handle, on_lost: Callable[[Exception], object]) -> "Context":
