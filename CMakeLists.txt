@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.20...4.0)
 project(streamrt LANGUAGES CXX)
+if(WIN32)
+  message(FATAL_ERROR "streamrt needs Linux or macOS; on Windows, install it inside WSL")
+endif()
 
 set(SRT_SANITIZE "" CACHE STRING "Build the stress test with these sanitizers, not the extension")
 
