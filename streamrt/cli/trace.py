@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -88,6 +89,8 @@ def record(
     try:
         if module:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
+        elif name.endswith(".py"):
+            _run_script(Path(name).absolute())
         else:
             runpy.run_path(name, run_name="__main__")
     except (Exception, KeyboardInterrupt) as error:
@@ -96,6 +99,13 @@ def record(
             traceback = traceback.tb_next
         sys.excepthook(type(error), error.with_traceback(traceback), traceback)
         sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
+
+
+def _run_script(path: Path) -> None:
+    """Unlike runpy, make `__file__` absolute and keep `__main__` for threads, as Python does."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(main))
 
 
 def _source_of(name: str, module: bool) -> Path | None:

@@ -195,7 +195,7 @@ def test_record_runs_a_program_as_python_would(tmp_path):
     (tmp_path / "sibling.py").write_text("SIZE = 3")
     (tmp_path / "app.py").write_text(
         "import sys, threading, sibling, streamrt as srt\n"
-        "print(__name__, sys.argv)\n"
+        "print(__name__, sys.argv, __file__)\n"
         "late = lambda: (threading.main_thread().join(), srt.zeros(sibling.SIZE, device='cpu'))\n"
         "threading.Thread(target=late).start()\n"
         "sys.exit(7) if sys.argv[1:] else open('missing')\n"
@@ -203,7 +203,7 @@ def test_record_runs_a_program_as_python_would(tmp_path):
     result = cli_process(
         "record", "-o", "run.jsonl", "app.py", "-o", "--values", "--help", cwd=tmp_path
     )
-    assert result == (7, "__main__ ['app.py', '-o', '--values', '--help']\n", "")
+    assert result == (7, f"__main__ ['app.py', '-o', '--values', '--help'] {tmp_path}/app.py\n", "")
     assert [site["file"] for site in lines(tmp_path / "run.jsonl", "site")] == ["app.py"]
     assert cli("record", "-o", "run.jsonl", "app.py", cwd=tmp_path)[:2] == (2, "")
     code, _, errors = cli_process(
