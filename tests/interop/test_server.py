@@ -92,15 +92,15 @@ async def test_two_hundred_requests_of_which_a_third_give_up(cpu, loop):
     async with serving(f"--loop={loop}", "--deadline=10000") as (client, process):
         idle = {"healthy": True, "pending": 0, "available": 8, "waiting": 0, "allocated_bytes": 0}
         before, counts = await health_when(client, **idle), []
-        for _ in range(2):
+        for numbers in (range(200), range(1, 48, 3)):  # the storm, and good requests after it
             counts.append(threads(process))
             async with trio.open_nursery() as nursery:
-                for number in range(200):
+                for number in numbers:
                     nursery.start_soon(request, client, number)
             await health_when(client, **idle, streams=before["streams"])
         counts.append(threads(process))
         await eventually(lambda: threads(process) <= counts[0])
-    assert len(outcomes) == 400
+    assert len(outcomes) == 216
     # Helper threads come on demand, up to fixed limits that have nothing to do with the load.
     assert max(counts) <= counts[0] + 6
 

@@ -16,6 +16,15 @@ def four(device):
     return found[:4]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Spare each test's collections the walk over all that the suite has imported."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def quiet(caplog):
     """No test may leave a thread behind, or a failure that only the log has heard of."""

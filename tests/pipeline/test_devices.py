@@ -369,12 +369,15 @@ def test_routes_are_reported(run, device, peer):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("machine", "chosen"),
-    [("--no-peer-access", "not link"), ("--drop-peer-writes", "routes or nested")],
+    [
+        ("--no-peer-access", ["tests/pipeline", "-k", "not link"]),
+        ("--drop-peer-writes", [__file__, "-k", "routes or nested"]),
+    ],
     ids=["no link", "lossy link"],
 )
 def test_the_same_holds_without_a_working_link(machine, chosen):
     pytest.importorskip("gpusim")
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/pipeline", "-m", "gpu", "-k", chosen]
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *chosen]
     done = subprocess.run(
         [ROOT / "tools/gpusim/run", "--gpus", "4", machine, "--", *tests],
         cwd=ROOT,

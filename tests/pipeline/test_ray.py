@@ -70,6 +70,7 @@ def test_bad_options_are_refused():
     assert srt.ray.Actors(num_gpus=0.5).device == "cuda:0"
 
 
+@pytest.mark.parametrize("run", ["asyncio"], indirect=True)  # most of the others run on trio
 def test_local_and_remote_stages_mix(run, ray):
     def scale(x, pid):
         if x[0] == 4:
