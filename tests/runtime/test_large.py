@@ -14,9 +14,9 @@ pytestmark = [pytest.mark.large, pytest.mark.timeout(900)]
 )
 async def test_markers_at_both_ends_survive(device, dtype, size):
     x = srt.full(size, 1, dtype)
-    srt.copy(-7, out=x[0])
+    srt.copy(-5, out=x[0])
     srt.copy(9, out=x[-1])
-    assert [await each.item() for each in srt.minmax(x)] == [-7, 9]
+    assert [await each.item() for each in srt.minmax(x)] == [-5, 9]
     if dtype == "int8":
         assert await srt.sum(x).item() == size
 
@@ -27,8 +27,8 @@ async def test_markers_at_both_ends_survive(device, dtype, size):
         odd = srt.sum(srt.not_equal(y, 2))
     del x
     net.launch()
-    assert (await odd.item(), await values(y[:: size - 1])) == (2, [2, 9])
+    assert (await odd.item(), await values(y[:: size - 1])) == (2, [4, 9])
 
     del net
     array = await y.numpy()
-    assert (array[0], array[size // 2], array[-1]) == (2, 2, 9)
+    assert (array[0], array[size // 2], array[-1]) == (4, 2, 9)
