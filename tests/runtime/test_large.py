@@ -18,7 +18,7 @@ async def test_markers_at_both_ends_survive(device, dtype, size):
     srt.copy(9, out=x[-1])
     assert [await each.item() for each in srt.minmax(x)] == [-5, 9]
     if dtype == "int8":
-        assert await srt.sum(x).item() == size
+        assert await srt.sum(x).item() == size + 2
 
     y = srt.maximum(x[::-1], 0)
     assert (await values(y[:2]), await values(y[-2:])) == ([9, 1], [1, 0])
