@@ -40,7 +40,8 @@ MAX_NOTES = 1_000_000
 """How far the writer may fall behind, as on a disk that has stalled, before recording stops."""
 
 _BEHIND, _PAUSE_EVERY, _PAUSE = 8192, 64, 50e-6
-_PERIOD = 0.025
+_PERIOD = 0.06
+_OVERDUE = 0.1
 _BURST = 100e-6
 _CLOSING = 10.0
 """Seconds for which the end of a recording waits for the disk."""
@@ -70,6 +71,7 @@ class Recorder:
         self._position = -1
         self._last_variables: Context | None = None
         self._submitted = 0.0
+        self._overdue = monotonic() + _OVERDUE
         self._ending = threading.Event()
         self._failed = False
         self._thread = threading.Thread(target=self._serve, name="streamrt-trace", daemon=True)
@@ -125,6 +127,7 @@ class Recorder:
             scribe.write(self._notes)
             while not self._ending.wait(_PERIOD):
                 scribe.write(self._notes)
+                self._overdue = monotonic() + _OVERDUE
                 self._last_variables = None  # they may be all that keeps a stream open
             scribe.write(self._notes)
             self._poll()
@@ -155,7 +158,7 @@ class Recorder:
         behind = len(self._notes)
         if behind > MAX_NOTES:
             self._give_up(StreamrtError("the disk does not keep up"))
-        elif behind > _BEHIND and behind % _PAUSE_EVERY == 0:
+        elif behind % _PAUSE_EVERY == 0 and (behind > _BEHIND or monotonic() > self._overdue):
             sleep(_PAUSE)
 
     # The hooks. `tap.Observer` documents them.
