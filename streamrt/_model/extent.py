@@ -64,7 +64,8 @@ class Extent:
         interface = {
             "version": 3,
             "data": (self.address, not layout.writable),
-            "typestr": f"|V{layout.dtype.itemsize}",  # bfloat16 has no typestr of its own
+            # bfloat16 has no typestr of its own, and a void one crashes NumPy 2.1.0.
+            "typestr": f"=u{layout.dtype.itemsize}",
             "shape": layout.shape,
             "strides": layout.strides,
         }
