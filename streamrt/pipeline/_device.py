@@ -67,6 +67,8 @@ class _Job:
             # On asyncio, a function that awaits a cancelled future raises as if it were cancelled.
             if not isinstance(error, Exception) and _cancelled():
                 raise
+            # From Python 3.12 this frame keeps contextlib's, which holds the error: a cycle.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             for item in items:
                 self.failures.setdefault(item, error)
 
