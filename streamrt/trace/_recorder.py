@@ -103,6 +103,8 @@ class Recorder:
             with lock:
                 self._detach()
             self._thread.join(_CLOSING)
+            if self._store:
+                self._store.wait_for_writes(_CLOSING)
 
     def _detach(self) -> None:
         if tap.observer is self:

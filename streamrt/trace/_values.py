@@ -89,7 +89,7 @@ class Store:
         name = name_of(array)
         path = self._folder / f"{name}.bin"
         with self._lock:
-            if name not in self._parts:
+            if name not in self._parts and not self.closed:
                 try:
                     path.write_bytes(as_bytes(array).data)
                 except OSError:
@@ -98,6 +98,11 @@ class Store:
                 self._parts[name], self._uncounted[name] = 0, array.nbytes
             self._pins[name] += 1
         return name
+
+    def wait_for_writes(self, timeout: float) -> None:
+        """Once closed, wait for a value that is being written. No other will be."""
+        if self._lock.acquire(timeout=timeout):
+            self._lock.release()
 
     def mentions(self, names: list[str], part: int) -> int:
         """Note that a part of the log refers to values, and return the bytes that are new."""

@@ -191,9 +191,11 @@ class Sampler(Timer):
             layout = unrepeated(region.layout)
             array = np.empty(layout.shape, layout.dtype)
             await Mover().read(self.job, region.view(0, layout), array)
-            return await offload(_hashers, partial(function, array))
+            found = await offload(_hashers, partial(function, array))
         except Exception as error:
             region.device._check()
             self.whole = False
             self._give_up(error)
             return None
+        self.whole = self.whole and not self._store.closed  # a closed store kept nothing
+        return found if self.whole else None

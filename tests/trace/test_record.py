@@ -194,6 +194,13 @@ def test_a_trace_is_not_overwritten_unasked(log):
     assert list(notes.parent.iterdir()) == [notes]
 
 
+def test_no_value_is_stored_once_the_recording_has_ended(tmp_path):
+    store = _recorder.Store(tmp_path / "run.values")
+    store.closed = True
+    store.put(np.arange(3))
+    assert list((tmp_path / "run.values").iterdir()) == []
+
+
 def test_recordings_do_not_nest(log):
     with srt.trace.record(log), pytest.raises(ValueError, match="do not nest"):  # noqa: SIM117
         with srt.trace.record(log.with_name("other.jsonl")):
