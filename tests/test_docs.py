@@ -24,9 +24,12 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_the_examples_run(device, page, tmp_path):
     (tmp_path / "tests").symlink_to(ROOT / "tests")  # for its sample files
-    script = tmp_path / "example.py"
-    script.write_text(examples(page))
-    source = "import os, runpy, sys; os.chdir(sys.argv[1]); runpy.run_path('example.py', None, '__main__')"
+    (tmp_path / "example.py").write_text(examples(page))
+    source = """
+        import os, runpy, sys
+        os.chdir(sys.argv[1])
+        runpy.run_path("example.py", run_name="__main__")
+    """
     code, _, errors = run_python(source, str(tmp_path))
     assert (code, errors) == (0, "")
 
