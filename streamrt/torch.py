@@ -21,10 +21,10 @@ from torch.utils.dlpack import from_dlpack
 
 from streamrt._interop import borrowed, imports
 from streamrt._interop.backend import handle_of, processor_of
-from streamrt._interop.copies import duplicate
 from streamrt._interop.exports import UNKNOWN_STREAM, Export
 from streamrt._interop.external import Foreign
 from streamrt._model.site import Site, caller
+from streamrt._ops.elementwise import copy
 from streamrt._runtime import ambient, loops, waiting
 from streamrt._runtime.call import callers
 from streamrt._runtime.device import Device
@@ -98,7 +98,7 @@ def _presentable(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         layout = leaf._region.layout
         if layout.frozen or min(layout.strides, default=0) < 0:
-            return duplicate(leaf)
+            return copy(leaf)
     return leaf
 
 

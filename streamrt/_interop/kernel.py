@@ -7,13 +7,13 @@ from functools import partial
 from itertools import combinations
 from typing import final
 
-from streamrt._interop.copies import duplicate
 from streamrt._interop.geometry import Dimensions, checked_geometry
 from streamrt._interop.signature import Entry, Signature
 from streamrt._interop.stand_in import StandIn
 from streamrt._model.dtypes import Scalar
 from streamrt._model.site import caller
 from streamrt._model.specs import Source
+from streamrt._ops.elementwise import copy
 from streamrt._runtime import ambient, submit, waiting
 from streamrt._runtime import device as devices
 from streamrt._runtime.device import Device, DeviceLike
@@ -145,7 +145,7 @@ class Kernel:
                     "give each its own memory"
                 )
         return {
-            at: duplicate(x, stream)
+            at: copy(x, stream=stream)
             for at, x in tensors.items()
             if at not in written
             and any(x._region.overlaps(w) and not x._region.same(w) for w in written.values())

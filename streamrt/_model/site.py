@@ -14,7 +14,7 @@ on_behalf_of: ContextVar[Site | None] = ContextVar("on_behalf_of", default=None)
 """In a task or thread of our own, the user's line that asked for its work."""
 
 # contextlib stands between a user's `async with` and our generators.
-_OURS = (f"{Path(__file__).parents[1]}/", contextlib.contextmanager.__code__.co_filename)
+OURS = (f"{Path(__file__).parents[1]}/", contextlib.contextmanager.__code__.co_filename)
 _SCHEDULERS = frozenset({"anyio", "asyncio", "threading", "trio"})
 
 
@@ -24,7 +24,7 @@ def caller(fallback: Site | None = None) -> Site:
     If that is an event loop's or a thread's own, prefer `fallback`, and then `on_behalf_of`.
     """
     frame = sys._getframe(1)
-    while frame.f_code.co_filename.startswith(_OURS) and frame.f_back:
+    while frame.f_code.co_filename.startswith(OURS) and frame.f_back:
         frame = frame.f_back
     fallback = fallback or on_behalf_of.get()
     if fallback and frame.f_globals.get("__name__", "").partition(".")[0] in _SCHEDULERS:

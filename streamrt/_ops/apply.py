@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from streamrt._model.dtypes import BOOL, DType, Scalar
-from streamrt._model.site import Site
+from streamrt._model.site import OURS, Site, caller
 from streamrt._model.specs import MAX_OPERANDS, Op, Step
 from streamrt._ops import checks
 from streamrt._ops.builder import Builder, Source
@@ -36,7 +36,6 @@ def apply(
     Its layouts may have a cached plan, which has then passed every check. Or it is new, or unusual.
     """
     frame = sys._getframe(2)
-    site = frame.f_code, frame.f_lasti
     written = out._region if type(out) is Tensor else None
     reads = []
     for x in xs:
@@ -45,9 +44,11 @@ def apply(
     if written and written.last_call:
         last_op, last_reads, plan, words = written.last_call
         if last_op is op and last_reads == reads and len(reads) == len(xs) and to is None:
+            site = frame.f_code, frame.f_lasti
             launch(target_for(plan.device, stream), plan, words, reads, (written,), site)
             return out  # type: ignore[return-value]
 
+    site = caller() if frame.f_code.co_filename.startswith(OURS) else (frame.f_code, frame.f_lasti)
     key: list[object] = [op, to, written.layout if written else out is None]
     words = []
     for x in xs:
@@ -73,7 +74,7 @@ def apply(
         words.append(written.address)
     else:
         words.append(written.address)
-        if len(reads) == len(xs):
+        if len(reads) == len(xs) and site[0] is frame.f_code:
             written.last_call = op, reads, found, words
     launch(target, found, words, reads, (written,), site)
     return out

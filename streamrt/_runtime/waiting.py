@@ -1,10 +1,12 @@
 """How tasks and threads wait for commands."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
+from functools import partial
 from time import perf_counter
 from typing import TypeVar
 
+from streamrt._model.site import caller, on_behalf_of
 from streamrt._runtime import loops, ordering, tap
 from streamrt._runtime.ambient import refuse_in_capture
 from streamrt._runtime.failure import Failure, spoiler
@@ -33,7 +35,9 @@ async def in_thread(workers: Workers, function: Callable[[], T]) -> T:
     """Run a function that blocks. If the task is cancelled, it runs on unheeded."""
     refuse_in_capture("await")
     await loops.running().raise_if_cancelled()
-    errand = Errand(workers, function)
+    context = Context()  # empty, as a thread's own is, but for the line to name in errors
+    context.run(on_behalf_of.set, caller())
+    errand = Errand(workers, partial(context.run, function))
     await park(errand)
     return errand.result()
 

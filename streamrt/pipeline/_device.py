@@ -16,9 +16,9 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
-from streamrt._interop.copies import duplicate
 from streamrt._model.errors import StreamError
 from streamrt._ops.creation import upload
+from streamrt._ops.elementwise import copy
 from streamrt._runtime.ambient import StreamGuard
 from streamrt._runtime.device import Device
 from streamrt._runtime.event import Event
@@ -202,7 +202,7 @@ class Replica(Worker):
         if origin is None:
             return await upload(leaf)
         # The stage may write to its input, while the sender has yet to judge the original.
-        return duplicate(leaf) if origin is here else leaf.to(here)
+        return copy(leaf) if origin is here else leaf.to(here)
 
     async def _run(self, job: _Job, inputs: dict[Item, Any]) -> None:
         """Call the function, and take its results out of any buffers that it will use again."""

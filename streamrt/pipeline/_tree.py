@@ -9,7 +9,7 @@ from typing import Any
 import anyio.to_thread
 import numpy as np
 
-from streamrt._interop.copies import duplicate
+from streamrt._ops import elementwise
 from streamrt._runtime.tensor import Tensor
 
 ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
@@ -67,7 +67,7 @@ class Tree:
             self._copy_arrays(shared)
 
     def _copy_tensors(self) -> None:
-        self.leaves = [duplicate(x) if isinstance(x, Tensor) else x for x in self.leaves]
+        self.leaves = [elementwise.copy(x) if isinstance(x, Tensor) else x for x in self.leaves]
 
     def _shared_arrays(self) -> list[int]:
         return [index for index in range(len(self.leaves)) if _is_shared(self.leaves, index)]

@@ -204,3 +204,15 @@ async def test_cancelling_a_loop_on_the_host(host_rounds):
         await eventually(lambda: len(host_rounds) > 3)
         nursery.cancel_scope.cancel()
     assert nursery.cancel_scope.cancelled_caught
+
+
+async def test_a_nets_commands_name_the_line_that_ran_it(tmp_path):
+    workspace = caffe2.Workspace("cpu")
+    await workspace.feed("n", np.int64(3))
+    net = caffe2.load_net(DATA / "nets/while_cond_net.pb")
+    with srt.trace.record(tmp_path / "run.jsonl"):
+        await workspace.run(net)
+    text = (tmp_path / "run.jsonl").read_text()
+    assert "test_workspace.py" in text
+    assert "streamrt/caffe2" not in text
+    assert "threading.py" not in text
