@@ -191,6 +191,10 @@ def test_dump_slice_and_export(tmp_path):
     assert cli("export", one, "-o", tmp_path / "one.svg") == (0, "", "")
 
 
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3),
+    reason="early 3.12 releases start no thread once the main thread has ended",
+)
 def test_record_runs_a_program_as_python_would(tmp_path):
     (tmp_path / "sibling.py").write_text("SIZE = 3")
     (tmp_path / "app.py").write_text(
