@@ -6,7 +6,15 @@ from structlog.testing import capture_logs
 
 import streamrt as srt
 from streamrt.testing import hold
-from tests.support import allocated, assert_waits, background, counter_loop, tick, values
+from tests.support import (
+    allocated,
+    assert_waits,
+    background,
+    counter_loop,
+    eventually,
+    tick,
+    values,
+)
 
 RESOLVE = pytest.mark.parametrize("resolve", ["device", "host"])
 
@@ -112,7 +120,7 @@ def test_leaving_by_cancellation_drops_work_but_no_record_or_block(device, run):
         with pytest.raises(srt.StreamError, match="abandoned"):
             await state.pop("x").numpy()
         assert not ran
-        assert allocated(device) <= before
+        await eventually(lambda: allocated(device) <= before)
 
     with capture_logs() as logs:
         run(main)

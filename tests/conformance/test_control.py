@@ -7,7 +7,7 @@ import pytest
 import streamrt as srt
 from streamrt._model.program import MAX_NESTING
 from streamrt._runtime.command import Launch
-from tests.support import allocated, background, counter_loop, explode, tick, values
+from tests.support import allocated, background, counter_loop, eventually, explode, tick, values
 
 RESOLVE = pytest.mark.parametrize("resolve", ["device", "host"])
 
@@ -32,7 +32,7 @@ async def test_a_dropped_net_frees_its_tensors(device):
     handle = net.launch()
     await handle.wait()
     del net
-    assert allocated(device) <= before
+    await eventually(lambda: allocated(device) <= before)
 
 
 def test_only_the_capturing_task_records(device, run):

@@ -57,7 +57,7 @@ async def test_memory_is_flat_over_many_short_lived_streams(device):
     for _ in range(10_000 if device.type == "cpu" else 150):
         async with srt.Stream():
             srt.add(weights, 1)
-    assert allocated(device) <= before
+    await eventually(lambda: allocated(device) <= before)
     assert len(weights._region.reads) < 8
 
 

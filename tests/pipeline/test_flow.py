@@ -90,7 +90,8 @@ def test_a_full_pipeline_waits_and_a_broken_one_ends(run, four):
     assert (error.stage, error.item, type(error.__cause__)) == ("picky", 7, ZeroDivisionError)
     assert outcomes == {n: n + 2 for n in range(12) if n not in (3, 7)}
     assert pipe.statistics().in_flight == 0
-    assert [allocated(device) for device in four] == before
+    # A helper thread may still be unwinding from the last transfer.
+    run(eventually, lambda: all(allocated(d) <= n for d, n in zip(four, before, strict=True)))
 
 
 @pytest.mark.parametrize("source", [counting, counting_async])

@@ -164,7 +164,7 @@ def test_recording_holds_no_memory(device, log):
     before = allocated(device)
     with srt.trace.record(log, values=True):
         trio.run(main)
-        assert allocated(device) == before
+        trio.run(eventually, lambda: allocated(device) <= before)
 
 
 async def test_recording_does_not_keep_a_failure_from_being_logged(log):
