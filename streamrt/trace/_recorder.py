@@ -1,6 +1,5 @@
 """Recording: hooks that only take notes, and a thread that writes the notes up."""
 
-import asyncio
 import atexit
 import itertools
 import operator
@@ -13,14 +12,12 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
-import sniffio
-from trio import lowlevel
-
 from streamrt._model.errors import StreamrtError
 from streamrt._model.site import caller
 from streamrt._runtime import tap
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.loops import current_task
 from streamrt._runtime.plan import Plan
 from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import lock
@@ -45,14 +42,6 @@ _OVERDUE = 0.1
 _BURST = 100e-6
 _CLOSING = 10.0
 """Seconds for which the end of a recording waits for the disk."""
-
-
-def _task() -> object:
-    """Return the running task or thread, in less time than sniffio takes to find no loop."""
-    if sniffio.thread_local.name == "trio":
-        return lowlevel.current_task()
-    loop = asyncio._get_running_loop()
-    return (loop and asyncio.current_task(loop)) or threading.current_thread()
 
 
 class Recorder:
@@ -152,7 +141,7 @@ class Recorder:
                         running.add(stamp.line)
 
     def _note(self, *note: Any) -> None:
-        self._notes.append((*note, _task(), self._variables()))
+        self._notes.append((*note, current_task(), self._variables()))
         self._let_writer_catch_up()
 
     def _let_writer_catch_up(self) -> None:
@@ -191,7 +180,7 @@ class Recorder:
         # the writer would cost as much as all the rest.
         note: Note = (
             self._launch, stamp, plan, self._submitted, self._start, end,
-            _task(), self._variables(), len(reads), *reads, *writes,
+            current_task(), self._variables(), len(reads), *reads, *writes,
         )  # fmt: skip
         self._ledger.see(note[9:])
         self._notes.append(note)
