@@ -38,8 +38,9 @@ class Compound(Command):
         )
         self.nets = nets
         self.members = members
-        inner = [member._all_nets for member in members if isinstance(member, Compound)]
-        self._all_nets: list[Net] = list(dict.fromkeys(chain(nets, *inner)))
+        inner = [member for member in members if isinstance(member, Compound)]
+        self.has_loop: bool = self.stops_whole or any(each.has_loop for each in inner)
+        self._all_nets: list[Net] = list(dict.fromkeys(chain(nets, *(x._all_nets for x in inner))))
         self._edition: Edition | None = None
 
     def issued(self, site: Site) -> Self:

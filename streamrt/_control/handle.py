@@ -1,7 +1,8 @@
 """What `launch` returns."""
 
-from collections.abc import Sequence
-from typing import Generic, TypeVar, cast, final
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any, Generic, TypeVar, cast, final
 
 from streamrt._control.compound import Compound
 from streamrt._model.errors import CaptureError, LoopLimitError
@@ -12,6 +13,11 @@ from streamrt._runtime.signals import lock
 from streamrt._runtime.stream import Stream
 
 T = TypeVar("T")
+
+on_loop_launch: "ContextVar[Callable[[Handle[Any]], None] | None]" = ContextVar(
+    "streamrt loop launch", default=None
+)
+"""Is told of each launch that holds a loop, so that a pipeline can stop a cancelled item's."""
 
 
 @final
@@ -55,9 +61,9 @@ class Handle(Generic[T]):
         job = self._job
 
         def forgive() -> None:
-            failure = job.failure
-            if failure and failure.cause is None and failure.origin == job.stamp.position:
-                failure.excuse()
+            for failure in list(job.line.failures):  # a net has one for each command
+                if failure.cause is None and failure.origin == job.stamp.position:
+                    failure.excuse()
 
         with lock:
             self.stop()
@@ -70,4 +76,7 @@ def start(command: Compound, devices: Sequence[Device], stream: Stream | None) -
     if stream is not None and ambient.line_of(stream).device in devices:
         device = stream.device
     job = submit.send(ambient.target_for(device, stream), command)
-    return Handle(job, command.stops_whole)
+    handle: Handle[T] = Handle(job, command.stops_whole)
+    if job and command.has_loop and (tell := on_loop_launch.get()):
+        tell(handle)
+    return handle
