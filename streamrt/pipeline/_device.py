@@ -25,6 +25,7 @@ from streamrt._runtime.event import Event
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
 from streamrt.pipeline._item import Item
+from streamrt.pipeline._launches import Launches
 from streamrt.pipeline._loop import Bell, Flag, within
 from streamrt.pipeline._stage import split_batch
 from streamrt.pipeline._station import Station, Worker
@@ -213,7 +214,7 @@ class Replica(Worker):
             self._last_work.block(job.compute)  # to the function, the two lanes are one stream
         start.record(job.compute)
         try:
-            with StreamGuard(job.compute):
+            with StreamGuard(job.compute), Launches(items):
                 outputs = await self._apply([inputs.pop(item) for item in items])
                 for tree in outputs:
                     await tree.detach_on_loop()

@@ -89,6 +89,8 @@ class Flow:
 
     def _end(self, item: Item) -> None:
         item.over = True
+        if item.launches:
+            self.loop.soon(item.stop_loops)
         queue = self.stations[item.position].queue
         if item in queue:
             del queue[item]
@@ -146,6 +148,7 @@ class Flow:
         if item not in self._inside:
             return  # an abort has dealt with it
         del self._inside[item]
+        item.launches = ()  # which refer back to it
         if item.over:
             item.value = None
         else:
@@ -218,6 +221,7 @@ class Flow:
         for worker in self.workers:
             worker.stop()
         for item in items:
+            item.stop_loops()
             item.deliver(item)
         self.changed.ring()
 

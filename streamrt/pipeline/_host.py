@@ -16,6 +16,7 @@ from streamrt._model.errors import StreamrtError
 from streamrt._runtime import tap
 from streamrt._runtime.stream import Stream
 from streamrt.pipeline._item import Item
+from streamrt.pipeline._launches import Launches
 from streamrt.pipeline._stage import ASYNC_ON_HOST, split_batch
 from streamrt.pipeline._station import Station, Worker
 from streamrt.pipeline._tree import ATOMS, Tree, on_host
@@ -114,10 +115,11 @@ class HostWorker(ThreadedWorker):
             station.release(self, seconds, completed)
 
     def _call(self, items: list[Item], state: list[Any]) -> None:
-        if self.stage.batch:
-            self._call_with_batch(items, state)
-        else:
-            items[0].value = _plain(self.stage.fn(on_host(items[0].take()), *state))
+        with Launches(items):
+            if self.stage.batch:
+                self._call_with_batch(items, state)
+            else:
+                items[0].value = _plain(self.stage.fn(on_host(items[0].take()), *state))
         for item in items:
             if type(item.value) not in ATOMS:
                 self._detach(item)

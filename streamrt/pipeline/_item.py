@@ -8,6 +8,7 @@ from typing import Any
 from structlog.contextvars import bind_contextvars, get_contextvars, unbind_contextvars
 
 from streamrt._runtime.event import Event
+from streamrt.pipeline._launches import Launches
 from streamrt.pipeline._loop import Flag
 
 
@@ -26,6 +27,9 @@ class Item:
     interrupt: Callable[[], None] | None = None
     """How to tell the holder that the item is over."""
 
+    launches: tuple[Launches, ...] = ()
+    """Those of every stage so far, since an item is handed on before its work has finished."""
+
     error: Exception | None = None
     over = False
     position = 0
@@ -43,6 +47,12 @@ class Item:
         """Return the value and forget it, so that it lives no longer than its user needs."""
         value, self.value = self.value, None
         return value
+
+    def stop_loops(self) -> None:
+        """Now that the item is over, stop its loops, but for those that a batch still needs."""
+        launches, self.launches = self.launches, ()
+        for each in launches:
+            each.stop_if_unwanted()
 
     def outcome(self) -> Any:
         """Return the result or raise the error, and forget it.

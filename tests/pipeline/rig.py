@@ -5,6 +5,7 @@ import threading
 import numpy as np
 
 import streamrt as srt
+from tests.support import tick
 
 
 def row(value, size=4):
@@ -39,6 +40,11 @@ def spoil_if(number):
         return x
 
     return checked
+
+
+async def settle():
+    for _ in range(30):
+        await tick()
 
 
 async def collect(pipe, source, **options):

@@ -25,14 +25,10 @@ from tests.pipeline.rig import (
     row,
     rows,
     same,
+    settle,
     through,
 )
 from tests.support import allocated, assert_waits, background, eventually, explode, tick
-
-
-async def settle():
-    for _ in range(30):
-        await tick()
 
 
 def counting(pulled, count=None):

@@ -1,0 +1,50 @@
+"""The device loops that a stage's function leaves running, which must not outlast their items."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from streamrt._control.handle import Handle, on_loop_launch
+
+if TYPE_CHECKING:
+    from streamrt.pipeline._item import Item
+
+
+class Launches:
+    """Put `with` around one call, in a context made for that call.
+
+    Nothing is stopped before the call has ended. A function that cannot be cancelled, in a thread
+    or behind a shield, would take a stopped loop for a finished one, and might repeat it for ever.
+    """
+
+    __slots__ = ("_handles", "_items", "_open")
+
+    def __init__(self, items: Sequence["Item"]) -> None:
+        self._items = items
+        self._handles: list[Handle[Any]] = []
+        self._open = True
+
+    def __enter__(self) -> None:
+        on_loop_launch.set(self._add)
+
+    def _add(self, handle: Handle[Any]) -> None:
+        if self._open:  # a task that the function started may keep its context for long
+            self._handles.append(handle)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._open = False
+        if kind:
+            self._stop()
+        elif self._handles:
+            for item in self._items:
+                item.launches += (self,)
+            self.stop_if_unwanted()
+
+    def stop_if_unwanted(self) -> None:
+        """Stop the loops if every item of the call is over."""
+        if all(item.over for item in self._items):
+            self._stop()
+
+    def _stop(self) -> None:
+        handles, self._handles = self._handles, []
+        for handle in handles:
+            handle._cancel()
