@@ -1,7 +1,6 @@
 """The command-line application, and how it reports errors."""
 
 import sys
-from pathlib import Path
 
 import typer
 
@@ -18,14 +17,6 @@ app = typer.Typer(
 @app.callback()
 def _root() -> None:
     """Asynchronous streams and events, on CUDA and on the CPU."""
-
-
-def refuse_replacing(output: Path, *inputs: Path | None) -> None:
-    """Raise if a command's output is a file that it reads."""
-    if output.is_file() and any(
-        each and each.exists() and output.samefile(each) for each in inputs
-    ):
-        raise StreamrtError(f"{output} is an input of this command; give the output another name")
 
 
 def main() -> None:

@@ -10,8 +10,7 @@ import typer
 import streamrt
 from streamrt._quantize.qtensor import MAX_PRECISION
 from streamrt._runtime.hostmem import Array
-from streamrt.cli.app import refuse_replacing
-from streamrt.cli.run import DeviceOption, chosen_device
+from streamrt.cli.options import DeviceOption, chosen_device, refuse_replacing
 
 _SLICE = 1 << 20
 
@@ -28,7 +27,7 @@ def quantize(
     import trio
 
     from streamrt.caffe2 import save_blob
-    from streamrt.caffe2._numpy_files import read_npy
+    from streamrt.cli.numpy_files import read_npy
 
     refuse_replacing(output, source)
     where, array = chosen_device(device), read_npy(source)
@@ -68,7 +67,7 @@ def dequantize(
     import trio
 
     from streamrt.caffe2 import load_blob
-    from streamrt.caffe2._numpy_files import write_npy
+    from streamrt.cli.numpy_files import write_npy
 
     refuse_replacing(output, source)
 

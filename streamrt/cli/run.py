@@ -10,22 +10,10 @@ import typer
 
 import streamrt
 from streamrt._runtime.hostmem import Array
-from streamrt.cli.app import refuse_replacing
+from streamrt.cli.options import DeviceOption, chosen_device, refuse_replacing
 
 if TYPE_CHECKING:
     from streamrt.caffe2 import NetDef
-
-DeviceOption = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1. By default, a GPU if there is one.")
-]
-
-
-def chosen_device(name: str | None) -> streamrt.Device:
-    """Return the device of a --device option."""
-    try:
-        return streamrt.device(name)
-    except ValueError as error:
-        raise streamrt.StreamrtError(str(error)) from None
 
 
 def run(
@@ -43,13 +31,13 @@ def run(
     ] = None,
     max_bytes: Annotated[
         int, typer.Option(min=0, help="The most memory for the inputs, and again for the net.")
-    ] = 4 << 30,
+    ] = 4 << 30,  # Workspace.run's default, whose import would load protobuf for every command
 ) -> None:
     """Run a Caffe2 net, and save its external outputs, or all its blobs if it declares none."""
     import trio
 
     from streamrt.caffe2 import Workspace, load_net
-    from streamrt.caffe2._numpy_files import read_npz, write_npz
+    from streamrt.cli.numpy_files import read_npz, write_npz
 
     if timeout is not None and math.isnan(timeout):
         raise typer.BadParameter("must be a number of seconds", param_hint="--timeout")

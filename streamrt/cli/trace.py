@@ -1,33 +1,25 @@
-"""The commands for traces: record, show, check, replay, slice and export."""
+"""The commands that read a trace: show, check, replay, slice and export."""
 
 import dataclasses
-import importlib.util
 import json
-import runpy
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any
 
 import typer
 
 import streamrt
-from streamrt.cli.app import refuse_replacing
+from streamrt.cli.options import Output, Overwrite, bad_arguments, refuse_replacing
 
 _QUICK = 0.5
 """Seconds of work that need no progress bar."""
 
 Trace = Annotated[Path, typer.Argument(help="The trace, a .jsonl file.")]
-Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a trace that is there.")]
-
-RECORD_SETTINGS = {"allow_interspersed_args": False}
-"""Everything after the program's name is the program's."""
 
 
 @contextmanager
@@ -38,7 +30,7 @@ def _working(what: str) -> Iterator[Callable[[float], None]]:
 
     bar, began = Progress(console=Console(stderr=True), transient=True), time.monotonic()
     task = bar.add_task(what, total=1)
-    with ExitStack() as stack:
+    with ExitStack() as stack, bad_arguments():
 
         def advance(done: float) -> None:
             bar.update(task, completed=done)
@@ -49,10 +41,7 @@ def _working(what: str) -> Iterator[Callable[[float], None]]:
             ):
                 stack.enter_context(bar)
 
-        try:
-            yield advance
-        except ValueError as error:
-            raise streamrt.StreamrtError(str(error)) from None
+        yield advance
 
 
 def _print(report: Any, as_json: bool, lines: Callable[[Any], Iterable[str]]) -> None:
@@ -64,60 +53,6 @@ def _print(report: Any, as_json: bool, lines: Callable[[Any], Iterable[str]]) ->
     fields = {name: value for name, value in vars(report).items() if name != "tensors"}
     verdict = {"clean": report.clean} if hasattr(report, "clean") else {}
     typer.echo(json.dumps({**verdict, **fields}, default=dataclasses.asdict, indent=2))
-
-
-def record(
-    program: Annotated[list[str], typer.Argument(metavar="SCRIPT [ARGS]...")],
-    output: Output,
-    values: Annotated[
-        bool, typer.Option("--values", help="Keep the data too, for replay.")
-    ] = False,
-    module: Annotated[bool, typer.Option("-m", help="SCRIPT names a module.")] = False,
-    max_bytes: Annotated[int | None, typer.Option(help="The size cap on disk.")] = None,
-    overwrite: Overwrite = False,
-) -> None:
-    """Run a Python program unchanged, and record it. The exit code is the program's."""
-    from streamrt.trace._recorder import Recorder
-
-    name = program[0]
-    sys.argv = program
-    sys.path[0] = str(Path.cwd() if module else Path(name).resolve().parent)
-    with _working("recording"):
-        refuse_replacing(output, _source_of(name, module))
-        # It closes at exit, after the program's threads.
-        Recorder(output, values, max_bytes, overwrite)
-    try:
-        if module:
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
-        elif name.endswith(".py"):
-            _run_script(Path(name).absolute())
-        else:
-            runpy.run_path(name, run_name="__main__")
-    except (Exception, KeyboardInterrupt) as error:
-        traceback = error.__traceback__
-        while traceback and traceback.tb_frame.f_globals.get("__name__") in {__name__, "runpy"}:
-            traceback = traceback.tb_next
-        sys.excepthook(type(error), error.with_traceback(traceback), traceback)
-        sys.exit(130 if isinstance(error, KeyboardInterrupt) else 1)
-
-
-def _run_script(path: Path) -> None:
-    """Unlike runpy, make `__file__` absolute and keep `__main__` for threads, as Python does."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = str(path)
-    exec(compile(path.read_bytes(), path, "exec"), vars(main))
-
-
-def _source_of(name: str, module: bool) -> Path | None:
-    """Find a program without running any of it, so that a mistyped name costs no earlier trace."""
-    if not module:
-        if not Path(name).exists():
-            raise ValueError(f"there is no script {name}; name a Python file, or a module after -m")
-        return Path(name)
-    package = name.partition(".")[0]
-    if not (spec := package and importlib.util.find_spec(package)):
-        raise ValueError(f"there is no module {name}; for a script, leave out -m")
-    return Path(spec.origin) if spec.origin else None
 
 
 def show(trace: Trace, as_json: AsJson = False) -> None:
@@ -178,7 +113,7 @@ def _dump(report: Any, path: Path) -> None:
     import numpy as np
 
     from streamrt._model.dtypes import BFLOAT16
-    from streamrt._support.files import atomic_write
+    from streamrt.cli.numpy_files import write_npz
 
     if not report.values:
         raise ValueError("the trace has no values to dump; record it again with --values")
@@ -187,8 +122,7 @@ def _dump(report: Any, path: Path) -> None:
         name: array.astype(np.float32) if array.dtype == BFLOAT16 else array
         for name, array in report.tensors.items()
     }
-    with atomic_write(path) as file:
-        np.savez(file, **arrays)
+    write_npz(path, arrays)
 
 
 def slice(  # noqa: A001
