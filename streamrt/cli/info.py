@@ -8,6 +8,7 @@ import typer
 import streamrt
 from streamrt.backends import registry
 from streamrt.backends.protocol import UnavailableError
+from streamrt.cli.options import chosen_device
 
 
 def info() -> None:
@@ -28,4 +29,4 @@ def info() -> None:
             models.setdefault(backend.describe_device(index), []).append(f"{device_type}:{index}")
         for model, names in models.items():
             typer.echo(f"  {' '.join(names)}: {model}")
-    typer.echo(f"\ndefault device: {streamrt.device()}")
+    typer.echo(f"\ndefault device: {chosen_device(None)}")

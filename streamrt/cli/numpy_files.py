@@ -32,6 +32,8 @@ _FORMS = {".npy": (npy.MAGIC_PREFIX, "np.save"), ".npz": (b"PK\x03\x04", "np.sav
 @contextmanager
 def _reading(path: Path, form: str) -> Iterator[IO[bytes]]:
     with path.open("rb") as file, blaming(str(path)):
+        if not file.seekable():
+            raise FormatError(f"a {form} cannot be read from a pipe; save it to a file first")
         for other, (magic, _) in _FORMS.items():
             if other != form and file.peek().startswith(magic):
                 raise FormatError(f"this is a {other} file; save a {form} with {_FORMS[form][1]}")

@@ -31,6 +31,7 @@ def quantize(
 
     refuse_replacing(output, source)
     where, array = chosen_device(device), read_npy(source)
+    blob_on_stdout = output.exists() and output.samefile("/dev/stdout")
 
     async def main() -> str:
         try:
@@ -45,7 +46,7 @@ def quantize(
             f"step {q.scale:.6g}, largest error {largest:.6g}, RMS error {rms:.6g}"
         )
 
-    typer.echo(trio.run(main), err=output == Path("/dev/stdout"))
+    typer.echo(trio.run(main), err=blob_on_stdout)
 
 
 def _errors(original: Array, restored: Array) -> tuple[float, float]:

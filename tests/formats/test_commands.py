@@ -1,6 +1,7 @@
 import io
 import os
 import shutil
+import subprocess
 import sys
 import zipfile
 
@@ -133,6 +134,23 @@ def test_mixed_up_files_are_named_and_left_alone(cli, tmp_path, command, message
     code, printed = cli(*command.split())
     assert (code, message in printed) == (2, True), printed
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("stdout", ["/dev/stdout", "/dev/fd/1"])
+def test_the_report_stays_out_of_a_piped_blob(cli, tmp_path, stdout):
+    np.save("x.npy", [0.1, 0.2, 0.7])
+    command = ["quantize", "x.npy", "--bits", "4", "-o"]
+    report = cli(*command, "x.pb")[1]
+    done = subprocess.run([sys.executable, "-m", "streamrt", *command, stdout], capture_output=True)
+    assert (done.stdout, done.stderr.decode()) == ((tmp_path / "x.pb").read_bytes(), report)
+
+
+def test_a_piped_array_is_not_called_damaged(cli):
+    reader, writer = os.pipe()
+    with os.fdopen(reader, "rb"), os.fdopen(writer, "wb", buffering=0) as pipe:
+        pipe.write(np.lib.format.MAGIC_PREFIX)
+        code, printed = cli("quantize", f"/dev/fd/{reader}", "--bits", 4, "-o", "x.pb")
+    assert (code, "save it to a file first" in printed) == (2, True), printed
 
 
 def test_atomic_write(tmp_path):

@@ -16,6 +16,13 @@ def test_info_lists_devices_versions_and_the_instruction_set(device):
     assert output.endswith(f"default device: {device}\n")
 
 
+def test_info_reports_a_bad_default_device_in_one_line():
+    source = "from streamrt.cli import main; main()"
+    code, _, errors = run_python(source, "info", env={"STREAMRT_DEVICE": "gpu"})
+    assert (code, errors.count("\n")) == (2, 1)
+    assert "unknown device type 'gpu'" in errors
+
+
 @pytest.mark.parametrize("present", [True, False])
 def test_only_a_gpu_that_is_there_but_unusable_is_warned_of(present):
     code, output, errors = run_python(
