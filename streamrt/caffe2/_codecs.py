@@ -194,7 +194,13 @@ class ContentCodec:
 
     async def write(self, proto: Proto, blob: object) -> bytes:
         """Write what the user's function makes of the blob."""
-        return await aside(lambda: seal(proto, "content", [self.encode(blob)]))
+        content = await aside(self.encode, blob)
+        if not isinstance(content, bytes | bytearray):  # an array's length is not in bytes
+            raise TypeError(
+                f"encode for blob type {proto.type!r} must return bytes, "
+                f"not {type(content).__name__}"
+            )
+        return await aside(seal, proto, "content", [content])
 
     async def read(self, chunks: Sequence[Envelope], device: Device) -> Any:
         """Return what the user's function makes of the bytes."""

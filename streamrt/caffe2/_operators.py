@@ -70,12 +70,11 @@ class _Binary:
             raise MismatchError("the inputs must have one dtype")
         if a.dtype == BOOL and not self.compares:
             raise MismatchError("arithmetic is not defined on bool")
-        rank = max(len(a.shape), len(b.shape))
-        pairs = list(zip(*((1,) * (rank - len(x.shape)) + x.shape for x in xs), strict=True))
-        if any(m != n and 1 not in {m, n} for m, n in pairs):
-            raise MismatchError("the shapes of the inputs do not broadcast")
-        shape = checked_shape([n if m == 1 else m for m, n in pairs], "the result")
-        return Kind(BOOL if self.compares else a.dtype, shape)
+        try:
+            shape = np.broadcast_shapes(a.shape, b.shape)
+        except ValueError:
+            raise MismatchError("the shapes of the inputs do not broadcast") from None
+        return Kind(BOOL if self.compares else a.dtype, checked_shape(shape, "the result"))
 
     def emit(self, xs: Sequence[Tensor], outs: Sequence[Tensor], new: New) -> None:
         (out,) = outs

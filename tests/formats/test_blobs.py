@@ -227,3 +227,6 @@ async def test_a_registered_type(monkeypatch):
     assert await caffe2.deserialize(data) == ("l", Labels(["cat"]))
     with pytest.raises(ValueError, match="already"):
         caffe2.register_blob_type("Tensor", dict, *functions)
+    caffe2.register_blob_type("Floats", list, np.array, np.frombuffer)
+    with pytest.raises(TypeError, match="'Floats' must return bytes, not ndarray"):
+        await caffe2.serialize("f", [1.0, 2.0])
