@@ -31,6 +31,9 @@ from streamrt.pipeline._stage import split_batch
 from streamrt.pipeline._station import Station, Worker
 from streamrt.pipeline._tree import Tree
 
+_FAULTS = (Exception, SystemExit)
+"""What fails an item and not the pipeline. A library's `sys.exit` must not end a server."""
+
 
 @dataclass
 class _Turn:
@@ -64,9 +67,9 @@ class _Job:
         """Keep what a block raises as the failure of some items, unless they have one."""
         try:
             yield
-        except (Exception, anyio.get_cancelled_exc_class()) as error:
+        except (*_FAULTS, anyio.get_cancelled_exc_class()) as error:
             # On asyncio, a function that awaits a cancelled future raises as if it were cancelled.
-            if not isinstance(error, Exception) and _cancelled():
+            if not isinstance(error, _FAULTS) and _cancelled():
                 raise
             # From Python 3.12 this frame keeps contextlib's, which holds the error: a cycle.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
@@ -124,9 +127,9 @@ class Replica(Worker):
                 ]
                 for x in "ab"
             ]
-        except (Exception, anyio.get_cancelled_exc_class()) as error:
+        except (*_FAULTS, anyio.get_cancelled_exc_class()) as error:
             self.flow.started(self, error)
-            if isinstance(error, Exception):
+            if isinstance(error, _FAULTS):
                 return
             raise
         for copies, compute in lanes:

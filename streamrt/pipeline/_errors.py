@@ -10,7 +10,9 @@ class StageError(StreamrtError):
 
     def __init__(self, stage: str, item: int | None, cause: BaseException) -> None:
         where = "in its setup" if item is None else f"on item {item}"
-        reason = traceback.format_exception_only(cause)[0].strip()
+        # A SyntaxError begins with indented lines that only quote the source.
+        lines = traceback.format_exception_only(cause)
+        reason = next(line for line in lines if not line.startswith(" ")).strip()
         super().__init__(f"stage {stage!r} failed {where}: {reason}")
         self.stage = stage
         self.item = item

@@ -1,5 +1,6 @@
 """What is refused, and that the message says by whom and why."""
 
+import ast
 import pickle
 
 import numpy as np
@@ -111,6 +112,11 @@ def test_a_pipeline_works_only_inside_its_block_and_can_run_again(run):
     run(main)
     run(main)
     assert pipe.statistics().completed == 1
+
+
+def test_a_syntax_error_keeps_its_reason(run):
+    with pytest.raises(StageError, match="on item 0: SyntaxError: invalid syntax"):
+        run(through, [srt.Stage(ast.literal_eval)], ["a b"])
 
 
 def test_an_error_can_be_pickled():

@@ -336,7 +336,12 @@ def test_an_abort_does_not_wait_for_the_device(run, device, peer):
 
 @pytest.mark.parametrize(
     ("on", "setup"),
-    [("host", explode), ("cpu", explode), ("cpu", lambda: srt.current_stream().call(explode))],
+    [
+        ("host", explode),
+        ("cpu", explode),
+        ("cpu", lambda: sys.exit("on purpose")),
+        ("cpu", lambda: srt.current_stream().call(explode)),
+    ],
 )
 def test_a_failed_setup_is_raised_on_entry(run, on, setup):
     async def main():

@@ -186,15 +186,18 @@ def test_a_failing_source_raises_after_its_results(run):
     run(main)
 
 
-@pytest.mark.parametrize("kind", [KeyError, StopIteration, SystemExit])
-def test_map_raises_a_failure_in_its_place_and_can_go_on(run, kind):
+@pytest.mark.parametrize(
+    ("on", "kind"),
+    [*itertools.product(["host", "cpu"], [KeyError, SystemExit]), ("host", StopIteration)],
+)
+def test_map_raises_a_failure_in_its_place_and_can_go_on(run, on, kind):
     def picky(x):
         if x == 1:
             raise kind
         return x
 
     async def main():
-        async with srt.Pipeline(srt.Stage(picky)) as pipe, pipe.map(range(3)) as results:
+        async with srt.Pipeline(srt.Stage(picky, on=on)) as pipe, pipe.map(range(3)) as results:
             assert await anext(results) == 0
             with pytest.raises(StageError, match="stage 'picky' failed on item 1") as caught:
                 await anext(results)
