@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from streamrt._control.compound import Series
+from streamrt._control.compound import Compound, Series
 from streamrt._control.decisions import BranchCommand, LoopCommand
+from streamrt._control.net import Net
 from streamrt._model.layout import Shape
 from streamrt._model.planning import reduce_spec
 from streamrt._model.specs import Map, Pack, Reduce, Source, Unpack
@@ -33,7 +34,7 @@ _KINDS: dict[type, rec.Kind] = {
     BranchCommand: "if",
 }
 
-_members: "WeakKeyDictionary[Command, Work[Region]]" = WeakKeyDictionary()
+_nets: "WeakKeyDictionary[Net, tuple[Work[Region], ...]]" = WeakKeyDictionary()
 
 
 def describe(command: Command) -> Work[Region]:
@@ -44,18 +45,18 @@ def describe(command: Command) -> Work[Region]:
         work.kind, work.plan, work.words = "launch", command.plan, command.words
     elif kind == "launch":
         work.plan = TRANSFER
+    elif isinstance(command, Compound):
+        work.nets = tuple(map(_members, command.nets))
     elif kind == "net":
-        work.nets = (_net(command.parts()),)
-    elif isinstance(command, LoopCommand | BranchCommand):
-        work.nets = tuple(_net(net._recorded()) for net in command.nets)
+        work.nets = (tuple(map(describe, command.parts())),)
     return work
 
 
-def _net(commands: Sequence[Command]) -> tuple[Work[Region], ...]:
-    """Describe members, each once, so that the same net always gives the same objects."""
-    return tuple(
-        _members.get(each) or _members.setdefault(each, describe(each)) for each in commands
-    )
+def _members(net: Net) -> tuple[Work[Region], ...]:
+    """Describe a net once, so that it always gives the same objects and is written once."""
+    if not (commands := net._recorded()):
+        return ()
+    return _nets.get(net) or _nets.setdefault(net, tuple(map(describe, commands)))
 
 
 def plan_record(

@@ -3,7 +3,7 @@
 import itertools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from contextvars import Context
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ MAX_TEXT = 4096
 MAX_ITEMS = 256
 
 _MAX_CACHED = 16384
+_NOTHING = Work[Region]("nothing", "opaque", None, (), ())
 
 
 def text(value: str) -> str:
@@ -73,13 +74,15 @@ class Names:
         # What the current part has defined.
         self._streams: dict[Line, int] = {}
         self._places: dict[Allocation, tuple[int, int]] = {}
+        self._refs: dict[Region, rec.Ref] = {}
         self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
         self._contexts: dict[tuple[str, str], rec.Context] = {}
         self._layouts: dict[Layout, int] = {}
         self._kernels: dict[object, int] = {}
         self._plans: dict[object, tuple[int, tuple[int, ...]]] = {}
-        self._nets: dict[Sequence[Work[Region]], int] = {}
-        self._caches: list[dict[Any, Any]] = [
+        self._nets: WeakKeyDictionary[Work[Region], int] = WeakKeyDictionary()
+        """By first member, so that a net's description goes when the net does."""
+        self._caches: list[MutableMapping[Any, Any]] = [
             self._sites, self._contexts, self._layouts, self._kernels, self._plans, self._nets,
         ]  # fmt: skip
 
@@ -87,6 +90,7 @@ class Names:
         """Define everything afresh from now on."""
         self._streams.clear()
         self._places.clear()
+        self._refs.clear()
         for cache in self._caches:
             cache.clear()
         self._last_context = None, None, None
@@ -96,6 +100,7 @@ class Names:
         for line in closed:
             del self.streams[line]
             self._streams.pop(line, None)
+        self._refs.clear()
         self._last_context = None, None, None
         for cache in self._caches:
             if len(cache) > _MAX_CACHED:
@@ -185,13 +190,15 @@ class Names:
 
     def regions(self, regions: Sequence[Region]) -> tuple[rec.Ref, ...]:
         """Return references to regions."""
-        places, layouts, refs = self._places, self._layouts, []
-        for region in regions:
-            number, base = places.get(region.allocation) or self.place(region.allocation)
-            layout = region.layout
-            offset = region.address - base if layout.size else 0
-            refs.append((number, offset, layouts.get(layout) or self._layout(layout)))
-        return tuple(refs)
+        known = self._refs.get
+        return tuple([known(region) or self._ref(region) for region in regions])
+
+    def _ref(self, region: Region) -> rec.Ref:
+        number, base = self._places.get(region.allocation) or self.place(region.allocation)
+        layout = region.layout
+        offset = region.address - base if layout.size else 0
+        ref = self._refs[region] = number, offset, self._layouts.get(layout) or self._layout(layout)
+        return ref
 
     def plan(
         self, plan: object, regions: Sequence[Region], inputs: int
@@ -222,12 +229,13 @@ class Names:
             if self._values:  # a scalar is data too
                 step.scalars = tuple(f"{work.words[place]:x}" for place in scalars)
         if work.nets:
-            step.nets = tuple(self._net(net) for net in work.nets)
+            step.nets = tuple(map(self._net, work.nets))
         return step
 
     def _net(self, members: Sequence[Work[Region]]) -> int:
-        if (number := self._nets.get(members)) is None:
-            steps = tuple(self.step(member) for member in members)
-            number = self._nets[members] = self._next(rec.Net)
+        first = members[0] if members else _NOTHING
+        if (number := self._nets.get(first)) is None:
+            steps = tuple(map(self.step, members))
+            number = self._nets[first] = self._next(rec.Net)
             self._out.append(rec.Net(number, steps))
         return number

@@ -56,6 +56,7 @@ class Recorder:
         self._process = os.getpid()
         self._notes: list[Note] = []
         self._waits = itertools.count(1)
+        self._synced: dict[tuple[Line, bool], int] = {}
         self._start: Timestamp | None = None
         self._position = -1
         self._last_variables: Context | None = None
@@ -69,7 +70,6 @@ class Recorder:
         try:
             self._store = Store(folder_of(self._path)) if values else None
             self._scribe = Scribe(self._log, self._store)
-            self._launch = self._scribe.launch
             self._ledger = Ledger(self._scribe.wholes, self.freed)
             with lock:
                 self._refuse_second()
@@ -119,6 +119,7 @@ class Recorder:
             while not self._ending.wait(_PERIOD):
                 scribe.write(self._notes)
                 self._overdue = monotonic() + _OVERDUE
+                self._synced.clear()
                 self._last_variables = None  # they may be all that keeps a stream open
             scribe.write(self._notes)
             self._poll()
@@ -179,7 +180,7 @@ class Recorder:
         # The note is one flat tuple, since the collector's passes over each object that waits for
         # the writer would cost as much as all the rest.
         note: Note = (
-            self._launch, stamp, plan, self._submitted, self._start, end,
+            Scribe.launch, stamp, plan, self._submitted, self._start, end,
             current_task(), self._variables(), len(reads), *reads, *writes,
         )  # fmt: skip
         self._ledger.see(note[9:])
@@ -204,25 +205,27 @@ class Recorder:
             timer: Timer = Sampler(job, work, self._store, self._scribe.written, self._give_up)
         else:
             timer = Timer(job)
-        self._note(self._scribe.job, timer, work, job.waits, asked)
+        self._note(Scribe.job, timer, work, job.waits, asked)
         return timer
 
     def reading(self, region: Region) -> bool:
         if not self._store:
             self._ledger.see((region,))
-            self._note(self._scribe.read, region, monotonic(), caller())
+            self._note(Scribe.read, region, monotonic(), caller())
         return not self._store
 
     def observed(self, line: Line, position: int, by_program: bool) -> None:
-        self._note(self._scribe.sync, line, position, by_program, monotonic(), caller())
+        if self._synced.get((line, by_program), 0) < position:  # or else it is no news
+            self._synced[line, by_program] = position
+            self._note(Scribe.sync, position, by_program, monotonic(), caller())
 
     def waiting(self, stamp: Stamp | None) -> int:
         number = next(self._waits)
-        self._note(self._scribe.wait, number, stamp, monotonic(), caller())
+        self._note(Scribe.wait, number, stamp, monotonic(), caller())
         return number
 
     def woken(self, wait: int) -> None:
-        self._notes.append((self._scribe.wake, wait, monotonic()))
+        self._notes.append((Scribe.wake, wait, monotonic()))
 
     def returned(self, allocation: Allocation) -> None:
         if contents := self._scribe.written.get(allocation):
@@ -232,7 +235,7 @@ class Recorder:
         allocation, scribe = whole.allocation, self._scribe
         if allocation in scribe.wholes:
             scribe.written.pop(allocation, None)
-            self._notes.append((scribe.free, allocation))
+            self._notes.append((Scribe.free, allocation))
 
 
 def _leave_to_parent() -> None:

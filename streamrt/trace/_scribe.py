@@ -23,7 +23,7 @@ from streamrt.trace._watch import Timer, Written
 from streamrt.trace._work import Work
 
 Note: TypeAlias = tuple[Any, ...]
-"""A method of the scribe, and then its arguments."""
+"""A method of the scribe, unbound to spare the collector an object, and then its arguments."""
 
 Ending: TypeAlias = Timestamp | list[float]
 """The device's clock, or if the queue was too full to read it, a place for the host's."""
@@ -51,7 +51,6 @@ class Scribe:
         self._quiet_since = self._ticked = self._zero
         self._base: int | None = None
         self._pending: dict[Line, deque[_Pending]] = {}
-        self._synced: dict[tuple[Line, bool], int] = {}
         self._waits: dict[int, tuple[Any, ...]] = {}
         self._clocks: dict[Device, tuple[Timestamp, float]] = {}
         self._ends: dict[Line, float] = {}
@@ -73,7 +72,7 @@ class Scribe:
         del notes[: len(batch)]
         out = self._out
         for note in batch:
-            note[0](*note[1:])
+            note[0](self, *note[1:])
             if len(out) > _CHUNK:
                 self._emit()
         for line in list(self._pending):
@@ -85,8 +84,6 @@ class Scribe:
         for line in closed:
             if line not in self._pending:
                 self._ends.pop(line, None)
-        if batch:
-            self._synced.clear()
 
     def _tick(self, quiet: bool) -> None:
         """While nothing happens, say so ever more rarely, which shows how long a hang lasted."""
@@ -123,7 +120,7 @@ class Scribe:
         self._header()
         heads = [e for each in self._pending.values() for e in islice(each, _RESTATED_PER_STREAM)]
         heads.sort(key=lambda entry: entry[0].position)
-        restatements: list[Note] = [
+        restatements: list[tuple[Any, ...]] = [
             *((self._restate, *entry[:3]) for entry in heads),
             *((self.wait, *arguments) for arguments in self._waits.values()),
             *((names.stream, line) for line in names.streams if not line.closed),
@@ -227,17 +224,16 @@ class Scribe:
             command.added = self._numbers(positions[asked:])
         self._pend((stamp, command, context, timer))
 
-    def _origin(self, moment: float, site: Site, task: object, variables: Context) -> Any:
+    def _origin(
+        self, moment: float, site: Site, task: object, variables: Context
+    ) -> tuple[float, int, int]:
         names = self._names
         return self._since(moment), names.site(site), names.context(task, variables).id
 
-    def sync(self, line: Line, position: int, by_program: bool, *origin: Any) -> None:
-        """Write that the host saw a command finish, unless that is no news."""
-        if self._synced.get((line, by_program), 0) < position:
-            self._synced[line, by_program] = position
-            for number in self._numbers([position]):
-                moment, site, context = self._origin(*origin)
-                self._out.append(rec.Sync(number, moment, site, context, not by_program))
+    def sync(self, position: int, by_program: bool, *origin: Any) -> None:
+        """Write that the host saw a command finish."""
+        for number in self._numbers([position]):
+            self._out.append(rec.Sync(number, *self._origin(*origin), not by_program))
 
     def read(self, region: Region, *origin: Any) -> None:
         """Write a copy to the host that needed no command."""
