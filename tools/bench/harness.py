@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from operator import truediv
 
 import numpy as np
 import trio
@@ -45,7 +46,8 @@ class Race:
 
     @property
     def ratio(self) -> float:
-        return self.medians[OURS] / self.medians[self.rival]
+        """The median over turns. Comparing within a turn cancels the machine's drift."""
+        return statistics.median(map(truediv, self.samples[OURS], self.samples[self.rival]))
 
     @property
     def met(self) -> bool | None:
@@ -103,8 +105,8 @@ def race(
     del results, result
     samples: dict[str, list[float]] = {who: [] for who in contenders}
     for _ in range(repeats):
-        gc.collect()
         for who, work in contenders.items():
+            gc.collect()  # before each, since it leaves the caches cold for whoever comes next
             time.sleep(0.02)  # lets the last contender's spinning threads go to sleep
             samples[who].append(_once(work).seconds / units)
     return Race(name, samples, target)
