@@ -32,7 +32,7 @@ __all__ = [
 
 
 class LiveAllocation(NamedTuple):
-    kind: str  # "device", "pool", "pinned" or "registered"
+    kind: str  # "device", "pool" or "pinned"
     device: int | None
     address: int
     size: int

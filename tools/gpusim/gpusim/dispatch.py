@@ -27,7 +27,6 @@ CALLS: dict[str, Call] = {
 REVISED = {
     "cuCtxGetDevice": 13000,
     "cuCtxSynchronize": 13000,
-    "cuGraphAddDependencies": 12030,
     "cuGraphAddNode": 12030,
     "cuStreamGetCtx": 12050,
 }

@@ -4,6 +4,8 @@ import enum
 
 
 class Status(enum.IntEnum):
+    """Part of CUresult. The launcher imports this package, on a Python that may lack bindings."""
+
     SUCCESS = 0
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
@@ -20,11 +22,8 @@ class Status(enum.IntEnum):
     NOT_READY = 600
     ILLEGAL_ADDRESS = 700
     PEER_ACCESS_ALREADY_ENABLED = 704
-    PEER_ACCESS_NOT_ENABLED = 705
     CONTEXT_IS_DESTROYED = 709
     ASSERT = 710
-    HOST_MEMORY_ALREADY_REGISTERED = 712
-    HOST_MEMORY_NOT_REGISTERED = 713
     ILLEGAL_INSTRUCTION = 715
     MISALIGNED_ADDRESS = 716
     INVALID_ADDRESS_SPACE = 717

@@ -10,8 +10,6 @@ from gpusim.machine import Context, Resource
 from gpusim.ptx.threads import Conditions
 from gpusim.scheduler import Operation, Steps, chance
 
-KERNEL, MEMCPY, MEMSET, HOST, CHILD, EMPTY = range(6)
-CONDITIONAL = 13
 IF, WHILE, SWITCH = range(3)
 
 Action = Callable[[Conditions], Steps | None]
@@ -40,9 +38,7 @@ class Graph(Resource):
     def copy_into(self, target: Graph) -> Graph:
         reason = "a graph with conditional nodes cannot be cloned or embedded"
         require(not self.has_conditions(), reason, Status.NOT_SUPPORTED)
-        copies = {
-            node: Node(target, node.kind, [], node.action, node.context) for node in self.nodes
-        }
+        copies = {node: Node(target, [], node.action, node.context) for node in self.nodes}
         for node, copy in copies.items():
             copy.after = [copies[earlier] for earlier in node.after]
             copy.graphs = [g.copy_into(Graph(target, target.body_context)) for g in node.graphs]
@@ -72,7 +68,6 @@ class Node(Resource):
     def __init__(
         self,
         graph: Graph,
-        kind: int,
         after: list[Node],
         action: Action | None = None,
         context: Context | None = None,
@@ -80,16 +75,15 @@ class Node(Resource):
         require(all(node.graph is graph for node in after), "a dependency is in another graph")
         require(len(set(after)) == len(after), "a dependency is listed twice")
         if graph.body_context:
-            require(kind != HOST, "a conditional body cannot hold a host node")
             same = context in (None, graph.body_context)
             require(same, "a conditional body cannot hold work of another context")
         super().__init__(implicit=True)
         self.graph: Graph = graph
-        self.kind = kind
         self.after = after
         self.action = action
         self.context = context
         self.graphs: list[Graph] = []
+        self.body_handles: object = None  # The C array that `phGraph_out` points to.
         self.condition: Condition | None = None
         graph.nodes.append(self)
 
@@ -103,12 +97,10 @@ class Plan:
 
     @staticmethod
     def of(graph: Graph) -> Plan:
-        plan = Plan(
-            {node: node.after.copy() for node in graph.nodes},
+        return Plan(
+            {node: node.after for node in graph.nodes},
             {node: [Plan.of(inner) for inner in node.graphs] for node in graph.nodes},
         )
-        require(len(plan.shuffled()) == len(graph.nodes), "the graph has a cycle")
-        return plan
 
     def shuffled(self) -> list[Node]:
         """The nodes in one of the orders that the edges allow."""
@@ -131,8 +123,6 @@ class Plan:
             inner = self.inner[node]
             if node in actions:
                 yield from actions[node](conditions) or ()
-            elif node.kind == CHILD:
-                yield from inner[0].run(actions, conditions)
             elif node.condition and node.condition.type == WHILE:
                 while _value(node.condition, conditions):
                     yield from inner[0].run(actions, conditions)
@@ -142,6 +132,8 @@ class Plan:
                 index = value if node.condition.type == SWITCH else int(not value)
                 if index < len(inner):
                     yield from inner[index].run(actions, conditions)
+            elif inner:  # A child graph.
+                yield from inner[0].run(actions, conditions)
             yield 0.0
 
 

@@ -51,7 +51,6 @@ class Context(Resource):
         self.device = device
         self.references = 0
         self.ever_active = False
-        self.flags = 0
         self.error = 0
         self.loading = False  # A module load holds the context's lock.
         self.peers: set[Device] = set()
@@ -73,7 +72,6 @@ class Device:
         self.context = Context(self)
         self.pools: list[Pool] = []
         self.default_pool: Pool | None = None
-        self.current_pool: Pool | None = None
 
     @staticmethod
     def find(ordinal: int) -> Device:

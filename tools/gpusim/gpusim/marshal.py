@@ -17,7 +17,7 @@ import typing
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from gpusim.errors import require
+from gpusim.errors import CudaError, Status, require
 from gpusim.machine import Device
 
 U32 = Annotated[int, "I4x"]
@@ -64,6 +64,18 @@ def array(element: Any, address: int, count: int) -> Any:
     return (element * count).from_address(address) if count else []
 
 
+def name_of(enum: Any, number: int, prefix: str = "") -> str:
+    """What cuda.h calls a value of one of its enums."""
+    try:
+        return str(enum(number).name).removeprefix(prefix)
+    except ValueError:
+        raise CudaError(Status.INVALID_VALUE) from None
+
+
 def structure(fields: dict[str, Any]) -> list[tuple[str, Any]]:
-    """A `_fields_` list, where one key can name several fields of a type."""
+    """A `_fields_` list, where one key can name several fields of a type.
+
+    The bindings' own structs tell no size to step through an array by, and have no setters for
+    what the driver writes.
+    """
     return [(name, kind) for names, kind in fields.items() for name in names.split()]

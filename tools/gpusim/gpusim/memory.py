@@ -56,7 +56,6 @@ class Allocation(Resource):
         self.size = size
         self.device = device
         self.pool = pool
-        self.flags = 0
         self.usable = pool is None  # Pool memory exists only in stream order.
         self.released = False  # The client has asked to free it.
         self._words: dict[int, NDArray[Any]] = {}
@@ -178,8 +177,8 @@ class Pool(Resource):
         super().__init__(implicit=implicit)
         self.device = device
         self.max_size = max_size
-        self.reuse = {1: 1, 2: 1, 3: 1}  # The three CU_MEMPOOL_ATTR_REUSE_* switches.
-        self.threshold = self.used = self.used_high = self.reserved = self.reserved_high = 0
+        self.reuse: dict[str, int] = {}  # The CU_MEMPOOL_ATTR_REUSE_* switches that were set.
+        self.threshold = self.used = self.reserved = 0
         self.freeing: Counter[int] = Counter()  # Bytes of frees still queued, by stream.
         self.access = {device: READ_WRITE}
         device.pools.append(self)
@@ -197,8 +196,6 @@ class Pool(Resource):
             self.device.claim(needed - self.reserved)
             self.reserved = needed
         self.used = used
-        self.used_high = max(self.used_high, used)
-        self.reserved_high = max(self.reserved_high, self.reserved)
         return Allocation("pool", size, None, self.device, self)
 
     def begin_free(self, allocation: Allocation, stream: int) -> None:
@@ -209,21 +206,12 @@ class Pool(Resource):
     def finish_free(self, allocation: Allocation, stream: int) -> None:
         allocation.destroy()
         self.freeing -= Counter({stream: round_up(allocation.size, ALIGNMENT)})
-        if not self.alive:
-            self.trim(0)
 
     def trim(self, keep: int) -> None:
         kept = round_up(max(keep, self.used + self.freeing.total()), POOL_GRANULE)
         if kept < self.reserved:
             self.device.free += self.reserved - kept
             self.reserved = kept
-
-    def destroy(self) -> None:
-        super().destroy()
-        self.device.pools.remove(self)
-        if self.device.current_pool is self:
-            self.device.current_pool = None
-        self.trim(0)
 
 
 def release_cached(device: Device) -> None:

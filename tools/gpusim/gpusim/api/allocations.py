@@ -4,10 +4,12 @@ import ctypes
 from ctypes import Structure, c_int, c_uint, c_uint64
 from typing import Any
 
+from cuda.bindings.driver import CUmemPool_attribute, CUpointer_attribute
+
 from gpusim import record
 from gpusim.errors import CudaError, Status, require
 from gpusim.machine import Context, Device, current_context
-from gpusim.marshal import I32, U32, array, structure
+from gpusim.marshal import I32, U32, array, name_of, structure
 from gpusim.memory import (
     ALIGNMENT,
     READ_WRITE,
@@ -15,15 +17,12 @@ from gpusim.memory import (
     Pool,
     Span,
     allocation_at,
-    allocation_before,
     allocations,
-    host_bytes,
     round_up,
 )
 from gpusim.scheduler import Stream, await_context_lock, scheduler
 
 HOST_MEMORY, DEVICE_MEMORY = 1, 2
-RELEASE_THRESHOLD, RESERVED, RESERVED_HIGH, USED, USED_HIGH = range(4, 9)
 
 
 class Location(Structure):
@@ -90,9 +89,7 @@ def cuMemHostAlloc(out: c_uint64, size: int, flags: U32) -> None:
     context = _slow_call("pinning memory is slow and may synchronise")
     require(size, "the size is 0")
     require(flags < 8, f"unknown flags {flags:#x}")
-    allocation = Allocation.pinned(size, context)
-    allocation.flags = flags
-    out.value = allocation.address
+    out.value = Allocation.pinned(size, context).address
 
 
 def cuMemAllocHost(out: c_uint64, size: int) -> None:
@@ -104,22 +101,6 @@ def cuMemFreeHost(address: int) -> None:
     _slow_call("unpinning memory may synchronise")
     if address:
         _to_free(address, "pinned").destroy()
-
-
-def cuMemHostRegister(address: int, size: int, flags: U32) -> None:
-    context = _slow_call("pinning memory is slow and may synchronise")
-    require(size, "the size is 0")
-    neighbour = allocation_before(address + size - 1)
-    if neighbour and neighbour.address + neighbour.size > address:
-        raise CudaError(Status.HOST_MEMORY_ALREADY_REGISTERED)
-    Allocation("registered", size, context, host=host_bytes(address, size)).flags = flags
-
-
-def cuMemHostUnregister(address: int) -> None:
-    _slow_call("unpinning memory may synchronise")
-    if address not in allocations:
-        raise CudaError(Status.HOST_MEMORY_NOT_REGISTERED)
-    _to_free(address, "registered").destroy()
 
 
 def cuMemHostGetDevicePointer(out: c_uint64, address: int, flags: U32) -> None:
@@ -136,37 +117,26 @@ def _known(address: int) -> Allocation:
     return found
 
 
-def cuMemHostGetFlags(out: c_uint, address: int) -> None:
-    out.value = _known(address).flags
-
-
-def cuMemGetAddressRange(base: c_uint64 | None, size: c_uint64 | None, address: int) -> None:
-    found = _known(address)
-    if base is not None:
-        base.value = found.address
-    if size is not None:
-        size.value = found.size
-
-
 def _pointer_attribute(out: int, attribute: int, address: int, found: Allocation | None) -> None:
     device = found and (found.device or (found.owner and found.owner.device))
-    values: dict[int, tuple[Any, object]] = {
-        1: (c_uint64, found and found.owner and found.owner.handle),
-        2: (c_uint, found and (DEVICE_MEMORY if found.device else HOST_MEMORY)),
-        3: (c_uint64, found and address),
-        4: (c_uint64, None if found and found.device else address),
-        6: (ctypes.c_bool, 0),
-        7: (c_uint64, found and found.handle),
-        8: (ctypes.c_bool, 0),
-        9: (c_int, device.ordinal if device else -2),
-        11: (c_uint64, found and found.address),
-        12: (c_uint64, found and found.size),
-        13: (ctypes.c_bool, found and 1),
-        16: (c_uint, found and READ_WRITE),
-        17: (c_uint64, found and found.pool and found.pool.handle),
+    values: dict[str, tuple[Any, object]] = {
+        "CONTEXT": (c_uint64, found and found.owner and found.owner.handle),
+        "MEMORY_TYPE": (c_uint, found and (DEVICE_MEMORY if found.device else HOST_MEMORY)),
+        "DEVICE_POINTER": (c_uint64, found and address),
+        "HOST_POINTER": (c_uint64, None if found and found.device else address),
+        "SYNC_MEMOPS": (ctypes.c_bool, 0),
+        "BUFFER_ID": (c_uint64, found and found.handle),
+        "IS_MANAGED": (ctypes.c_bool, 0),
+        "DEVICE_ORDINAL": (c_int, device.ordinal if device else -2),
+        "RANGE_START_ADDR": (c_uint64, found and found.address),
+        "RANGE_SIZE": (c_uint64, found and found.size),
+        "MAPPED": (ctypes.c_bool, found and 1),
+        "ACCESS_FLAGS": (c_uint, found and READ_WRITE),
+        "MEMPOOL_HANDLE": (c_uint64, found and found.pool and found.pool.handle),
     }
-    require(attribute in values, f"attribute {attribute} is not simulated", Status.NOT_SUPPORTED)
-    kind, value = values[attribute]
+    name = name_of(CUpointer_attribute, attribute, "CU_POINTER_ATTRIBUTE_")
+    require(name in values, f"attribute {name} is not simulated", Status.NOT_SUPPORTED)
+    kind, value = values[name]
     array(kind, out, 1)[0] = value or 0
 
 
@@ -185,17 +155,8 @@ def _default_pool(device: Device) -> Pool:
     return device.default_pool
 
 
-def cuDeviceGetDefaultMemPool(out: c_uint64, device: Device) -> None:
-    out.value = _default_pool(device).handle
-
-
 def cuDeviceGetMemPool(out: c_uint64, device: Device) -> None:
-    out.value = (device.current_pool or _default_pool(device)).handle
-
-
-def cuDeviceSetMemPool(device: Device, pool: Pool) -> None:
-    require(pool.device is device, "the pool belongs to another device")
-    device.current_pool = pool
+    out.value = _default_pool(device).handle
 
 
 def cuMemPoolCreate(out: c_uint64, properties: PoolProperties) -> None:
@@ -204,37 +165,32 @@ def cuMemPoolCreate(out: c_uint64, properties: PoolProperties) -> None:
     out.value = Pool(properties.location.device(), properties.max_size).handle
 
 
-def cuMemPoolDestroy(pool: Pool) -> None:
-    require(not pool.implicit, "a default pool cannot be destroyed")
-    pool.destroy()
-
-
 def cuMemPoolTrimTo(pool: Pool, keep: int) -> None:
     pool.trim(keep)
 
 
 def cuMemPoolGetAttribute(pool: Pool, attribute: I32, out: int) -> None:
-    if attribute in pool.reuse:
-        array(c_int, out, 1)[0] = pool.reuse[attribute]
+    name = name_of(CUmemPool_attribute, attribute, "CU_MEMPOOL_ATTR_")
+    if name.startswith("REUSE_"):
+        array(c_int, out, 1)[0] = pool.reuse.get(name, 1)
         return
-    require(RELEASE_THRESHOLD <= attribute <= USED_HIGH, f"unknown attribute {attribute}")
-    sizes = (pool.threshold, pool.reserved, pool.reserved_high, pool.used, pool.used_high)
-    array(c_uint64, out, 1)[0] = sizes[attribute - RELEASE_THRESHOLD]
+    sizes = {
+        "RELEASE_THRESHOLD": pool.threshold,
+        "RESERVED_MEM_CURRENT": pool.reserved,
+        "USED_MEM_CURRENT": pool.used,
+    }
+    require(name in sizes, f"attribute {name} is not simulated", Status.NOT_SUPPORTED)
+    array(c_uint64, out, 1)[0] = sizes[name]
 
 
 def cuMemPoolSetAttribute(pool: Pool, attribute: I32, address: int) -> None:
-    if attribute in pool.reuse:
-        pool.reuse[attribute] = array(c_int, address, 1)[0]
-        return
-    value = array(c_uint64, address, 1)[0]
-    if attribute == RELEASE_THRESHOLD:
-        pool.threshold = value
-    elif attribute == RESERVED_HIGH and not value:
-        pool.reserved_high = pool.reserved
-    elif attribute == USED_HIGH and not value:
-        pool.used_high = pool.used
+    name = name_of(CUmemPool_attribute, attribute, "CU_MEMPOOL_ATTR_")
+    if name.startswith("REUSE_"):
+        pool.reuse[name] = array(c_int, address, 1)[0]
+    elif name == "RELEASE_THRESHOLD":
+        pool.threshold = array(c_uint64, address, 1)[0]
     else:
-        raise CudaError(Status.INVALID_VALUE, f"attribute {attribute} cannot be set to {value}")
+        raise CudaError(Status.NOT_SUPPORTED, f"setting {name} is not simulated")
 
 
 def cuMemPoolSetAccess(pool: Pool, descriptions: int, count: int) -> None:
@@ -250,10 +206,6 @@ def cuMemPoolSetAccess(pool: Pool, descriptions: int, count: int) -> None:
             pool.access[device] = flags
 
 
-def cuMemPoolGetAccess(out: c_int, pool: Pool, location: Location) -> None:
-    out.value = pool.access.get(location.device(), 0)
-
-
 def cuMemAllocFromPoolAsync(out: c_uint64, size: int, pool: Pool, stream: Stream) -> None:
     if not size:
         out.value = 0
@@ -264,8 +216,7 @@ def cuMemAllocFromPoolAsync(out: c_uint64, size: int, pool: Pool, stream: Stream
 
 
 def cuMemAllocAsync(out: c_uint64, size: int, stream: Stream) -> None:
-    device = stream.context.device
-    cuMemAllocFromPoolAsync(out, size, device.current_pool or _default_pool(device), stream)
+    cuMemAllocFromPoolAsync(out, size, _default_pool(stream.context.device), stream)
 
 
 def cuMemFreeAsync(address: int, stream: Stream) -> None:

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from gpusim import record
 from gpusim.api.allocations import DEVICE_MEMORY, HOST_MEMORY
+from gpusim.attributes import ATTRIBUTES
 from gpusim.errors import Status, require
 from gpusim.machine import Context, current_context
 from gpusim.marshal import U32, structure
@@ -17,7 +18,6 @@ from gpusim.scheduler import LEGACY, Stream, scheduler
 
 UNIFIED_MEMORY = 4
 STAGING = 64 << 10  # A pageable upload larger than this waits for its stream.
-MAX_PITCH = 2**31 - 1
 
 
 class Box(Span):
@@ -98,7 +98,7 @@ def pitched_copy(description: Copy2D | Copy3D) -> Copy:
     require(all(shape), "the copy is empty")
 
     def box(side: Any) -> Box:
-        fits = side.x + shape[2] <= side.pitch <= MAX_PITCH
+        fits = side.x + shape[2] <= side.pitch <= ATTRIBUTES["MAX_PITCH"]
         require(fits or shape[:2] == (1, 1), f"the rows do not fit a pitch of {side.pitch}")
         plane = side.pitch * getattr(side, "rows", 0)
         require(shape[0] == 1 or side.y + shape[1] <= side.rows, "the slices overlap")
@@ -145,20 +145,12 @@ def _linear(target: int, source: int, size: int, kinds: str, stream: Stream | No
         _copy(Copy(Box(target, (size,)).expect(to), Box(source, (size,)).expect(from_)), stream)
 
 
-def cuMemcpy(target: int, source: int, size: int) -> None:
-    _linear(target, source, size, "??")
-
-
 def cuMemcpyHtoD(target: int, source: int, size: int) -> None:
     _linear(target, source, size, "DH")
 
 
 def cuMemcpyDtoH(target: int, source: int, size: int) -> None:
     _linear(target, source, size, "HD")
-
-
-def cuMemcpyDtoD(target: int, source: int, size: int) -> None:
-    _linear(target, source, size, "DD")
 
 
 def cuMemcpyAsync(target: int, source: int, size: int, stream: Stream) -> None:
@@ -173,19 +165,7 @@ def cuMemcpyDtoHAsync(target: int, source: int, size: int, stream: Stream) -> No
     _linear(target, source, size, "HD", stream)
 
 
-def cuMemcpyDtoDAsync(target: int, source: int, size: int, stream: Stream) -> None:
-    _linear(target, source, size, "DD", stream)
-
-
-def cuMemcpy2D(description: Copy2D) -> None:
-    _copy(pitched_copy(description), None)
-
-
 def cuMemcpy2DAsync(description: Copy2D, stream: Stream) -> None:
-    _copy(pitched_copy(description), stream)
-
-
-def cuMemcpy3DAsync(description: Copy3D, stream: Stream) -> None:
     _copy(pitched_copy(description), stream)
 
 
@@ -198,16 +178,6 @@ def cuMemcpyPeerAsync(
             device = context.check().device
             require(box.device is device, f"{box.address:#x} is not on device {device.ordinal}")
         stream.submit(copy)
-
-
-def cuMemcpyPeer(target: int, to: Context, source: int, from_: Context, size: int) -> None:
-    # It is ordered against all work of the contexts involved, earlier and later.
-    stream = Stream.find(LEGACY)
-    record.may_block("the copy is ordered against whole contexts")
-    for context in (to, from_, stream.context):
-        scheduler.drain(context)
-    cuMemcpyPeerAsync(target, to, source, from_, size, stream)
-    scheduler.wait_for(stream.outstanding())
 
 
 def _memset(address: int, value: int, width: int, count: int, stream: Stream | None = None) -> None:
@@ -227,16 +197,8 @@ def cuMemsetD8(address: int, value: U32, count: int) -> None:
     _memset(address, value, 1, count)
 
 
-def cuMemsetD16(address: int, value: U32, count: int) -> None:
-    _memset(address, value, 2, count)
-
-
 def cuMemsetD32(address: int, value: U32, count: int) -> None:
     _memset(address, value, 4, count)
-
-
-def cuMemsetD8Async(address: int, value: U32, count: int, stream: Stream) -> None:
-    _memset(address, value, 1, count, stream)
 
 
 def cuMemsetD16Async(address: int, value: U32, count: int, stream: Stream) -> None:

@@ -64,24 +64,12 @@ def cuStreamGetDevice(stream: Stream, out: c_int) -> None:
     out.value = stream.context.device.ordinal
 
 
-def cuStreamGetFlags(stream: Stream, out: c_int) -> None:
-    out.value = stream.flags
-
-
 def cuStreamGetPriority(stream: Stream, out: c_int) -> None:
     out.value = stream.priority
 
 
-def cuStreamGetId(stream: Stream, out: c_uint64) -> None:
-    out.value = stream.handle
-
-
 def cuStreamIsCapturing(stream: Stream, status: c_int) -> None:
     status.value = 0
-
-
-def cuStreamGetCaptureInfo(stream: Stream, status: c_int) -> None:
-    status.value = 0  # The remaining outputs are only defined during a capture.
 
 
 def cuThreadExchangeStreamCaptureMode(mode: c_int) -> None:
@@ -134,11 +122,6 @@ def cuEventRecord(event: Event, stream: Stream) -> None:
     event.marks = [stream.submit()]
 
 
-def cuEventRecordWithFlags(event: Event, stream: Stream, flags: U32) -> None:
-    require(flags == 0, "the flags must be 0 outside a capture")
-    cuEventRecord(event, stream)
-
-
 def cuEventQuery(event: Event) -> None:
     event.context.check()
     _query(event.marks)
@@ -167,12 +150,12 @@ def _write_value(stream: Stream, word: Span, value: int) -> None:
     stream.submit(lambda: word.bytes().view(f"u{word.size}").fill(value))
 
 
-def _wait_value(stream: Stream, word: Span, value: int, flags: int) -> None:
+def cuStreamWaitValue32(stream: Stream, address: int, value: U32, flags: U32) -> None:
     require(flags < 4, f"unknown flags {flags:#x}")
-    modulus = 1 << 8 * word.size
+    word, modulus = _word(address, 4), 2**32
 
     def satisfied() -> bool:
-        found = int(word.bytes().view(f"u{word.size}")[0])
+        found = int(word.bytes().view("u4")[0])
         at_least = (found - value) % modulus < modulus // 2
         return (at_least, found == value, found & value != 0, found | value != modulus - 1)[flags]
 
@@ -193,15 +176,7 @@ def cuStreamWriteValue64(stream: Stream, address: int, value: int, flags: U32) -
     _write_value(stream, _word(address, 8), value)
 
 
-def cuStreamWaitValue32(stream: Stream, address: int, value: U32, flags: U32) -> None:
-    _wait_value(stream, _word(address, 4), value, flags)
-
-
-def cuStreamWaitValue64(stream: Stream, address: int, value: int, flags: U32) -> None:
-    _wait_value(stream, _word(address, 8), value, flags)
-
-
-def call_host_function(function: int, data: int) -> Steps:
+def _call_host_function(function: int, data: int) -> Steps:
     """Call it on a thread of its own: it may block, and that stalls only its stream."""
     returned = []
 
@@ -217,4 +192,4 @@ def call_host_function(function: int, data: int) -> Steps:
 
 def cuLaunchHostFunc(stream: Stream, function: int, data: int) -> None:
     require(function, "the function is null")
-    stream.submit(lambda: call_host_function(function, data))
+    stream.submit(lambda: _call_host_function(function, data))
