@@ -1,39 +1,37 @@
 """Mutate the sample nets and blobs, and load and run them: `python -m tools.fuzz.nets`.
 
 Anything but a result, a FormatError or a LoopLimitError is a finding. So is a net that ends
-differently when the host resolves its loops. A case depends on the seed and its number alone.
+differently when the host resolves its loops.
 """
 
-import argparse
-import itertools
 import random
-import sys
-import time
-import traceback
-from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import trio
 from google.protobuf import text_format
+from google.protobuf.message import Message
 
 import streamrt as srt
 from streamrt import caffe2
 from streamrt.caffe2._forecast import Forecast
 from streamrt.caffe2._operators import SIGNATURES
 from streamrt.caffe2._schema import DTYPES, NetProto
+from tools.fuzz import campaign
 
 DATA = Path(__file__).parents[2] / "tests/data/caffe2"
 NETS = sorted(DATA.glob("nets/*.pb"))
 BLOBS = sorted(DATA.glob("*tensor/*.pb"))
 NUMBERS = [0, 1, 1, 2, 3, 5, 10, 12, 13, -1, -2, 255, 2**31, 2**40, 2**63 - 1, -(2**63)]
 SHAPES = [(), (1,), (3,), (0,), (6, 1), (2, 0, 3), (1,) * 32]
-PATIENCE = 20
+
+Arrays = dict[str, np.ndarray]
 
 
-def damage(rng, data):
-    data = bytearray(data)
+def damage(rng: random.Random, original: bytes) -> bytes:
+    data = bytearray(original)
     for _ in range(rng.choice([1, 1, 2, 4])):
         at, other = rng.randrange(len(data) + 1), rng.randrange(len(data) + 1)
         data[at : at + rng.choice([0, 1, 1, 1, 8])] = rng.choice(
@@ -42,7 +40,7 @@ def damage(rng, data):
     return bytes(data)
 
 
-def subnets(net):
+def subnets(net: Message) -> Iterator[Message]:
     yield net
     for op in net.op:
         for argument in op.arg:
@@ -50,7 +48,7 @@ def subnets(net):
                 yield from subnets(argument.n)
 
 
-def rewire(rng, root):
+def rewire(rng: random.Random, root: Message) -> None:
     """Make one change that leaves the message well formed."""
     nets = list(subnets(root))
     ops = [op for net in nets for op in net.op]
@@ -86,7 +84,7 @@ def rewire(rng, root):
             argument.CopyFrom(type(argument)(name=name, **{field: values[field]}))
 
 
-def mutant(rng, path):
+def mutant(rng: random.Random, path: Path) -> bytes:
     data = path.read_bytes()
     if rng.random() < 0.15:
         return damage(rng, data)
@@ -98,7 +96,7 @@ def mutant(rng, path):
     return net.SerializeToString()
 
 
-def inputs_for(rng, path):
+def inputs_for(rng: random.Random, path: Path) -> Arrays:
     with np.load(path.with_suffix(".npz")) as file:
         arrays = {key[3:]: file[key] for key in file if key.startswith("in.")}
     dtype = rng.choice([*DTYPES.values(), np.uint64, *[None] * 40])
@@ -109,7 +107,7 @@ def inputs_for(rng, path):
     return arrays
 
 
-async def outcome(net, inputs):
+async def outcome(net: caffe2.NetDef, inputs: Arrays) -> tuple[str, Arrays]:
     workspace = caffe2.Workspace()
     for name, array in inputs.items():
         await workspace.feed(name, array)
@@ -120,7 +118,7 @@ async def outcome(net, inputs):
     return "ran", {name: await workspace.fetch(name) for name in await workspace.names()}
 
 
-async def one_case(rng):
+async def exercise(rng: random.Random) -> str:
     if rng.random() < 0.2:
         name, blob = await caffe2.deserialize(damage(rng, rng.choice(BLOBS).read_bytes()))
         await (srt.dequantize(blob) if isinstance(blob, srt.QTensor) else blob).numpy()
@@ -137,31 +135,13 @@ async def one_case(rng):
     return ending
 
 
-async def fuzz(seed, seconds, only):
-    tally, deadline = Counter(), time.monotonic() + seconds
-    for number in itertools.count() if only is None else [only]:
-        try:
-            with trio.fail_after(PATIENCE):
-                tally[await one_case(random.Random(f"{seed}/{number}"))] += 1
-        except srt.FormatError:
-            tally["refused at loading"] += 1
-        except Exception:
-            tally["findings"] += 1
-            print(f"Repeat with --seed {seed} --case {number}\n{traceback.format_exc(-3)}")
-        if time.monotonic() > deadline or tally["findings"] >= 10:
-            break
-    print(f"{tally.total():,} cases: {dict(tally)}")
-    return tally["findings"]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--case", type=int, help="run this one case")
-    args = parser.parse_args()
-    sys.exit(bool(trio.run(fuzz, args.seed, args.seconds, args.case)))
+async def case(rng: random.Random) -> str:
+    try:
+        with trio.fail_after(campaign.PATIENCE):
+            return await exercise(rng)
+    except srt.FormatError:
+        return "refused at loading"
 
 
 if __name__ == "__main__":
-    main()
+    campaign.main(lambda rng: trio.run(case, rng), __doc__)

@@ -1,20 +1,14 @@
 """Mutate the sample traces and put them through every tool: `python -m tools.fuzz.traces`.
 
 Anything but a result or a FormatError is a finding. So is an export that does not parse, a slice
-that does not load, and a case that takes long. A case depends on the seed and its number alone.
+that does not load, and a case that takes long.
 """
 
-import argparse
 import copy
-import faulthandler
-import itertools
 import json
 import random
 import shutil
-import sys
 import tempfile
-import time
-import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -25,6 +19,7 @@ import streamrt as srt
 from streamrt.cli import trace_text
 from streamrt.trace._machine import OPERATORS
 from streamrt.trace._reader import DTYPES
+from tools.fuzz import campaign
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/trace/version1/run.jsonl"
@@ -36,22 +31,10 @@ WORDS = {
     "kind": ["launch", "upload", "download", "record", "block", "net", "while", "if", "opaque"],
 }
 ODD = [
-    None,
-    True,
-    1.5,
-    1e9,
-    -1e9,
-    1e-300,
-    "",
-    "\x1b[2J</text>\0",
-    "../x",
-    "f" * 16,
-    [],
-    [0],
-    [1],
-    {},
+    *(None, True, 1.5, 1e9, -1e9, 1e-300),
+    *("", "\x1b[2J</text>\0", "../x", "f" * 16),
+    *([], [0], [1], {}),
 ]
-PATIENCE = 20
 
 
 def places(value: object) -> Iterator[tuple[dict | list, object]]:
@@ -145,35 +128,9 @@ def exercise(log: Path) -> str:
 
 
 def fuzz(folder: Path, seed: int, cases: Iterable[int]) -> tuple[Counter[str], list[str]]:
-    outcomes, findings = Counter[str](), []
-    for number in cases:
-        start = time.monotonic()
-        try:
-            outcomes[exercise(make_case(random.Random(f"{seed}/{number}"), folder))] += 1
-        except Exception:
-            findings.append(f"--seed {seed} --case {number}\n{traceback.format_exc()}")
-        if time.monotonic() - start > PATIENCE:
-            findings.append(f"--seed {seed} --case {number} took over {PATIENCE} s")
-    return outcomes, findings
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--case", type=int, help="run only this one")
-    args = parser.parse_args()
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(args.seconds + 3 * PATIENCE, exit=True)
-    deadline = time.monotonic() + args.seconds
-    cases = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count())
-    with tempfile.TemporaryDirectory() as folder:
-        outcomes, findings = fuzz(
-            Path(folder), args.seed, cases if args.case is None else [args.case]
-        )
-    print(*findings, f"{dict(outcomes)}, {len(findings)} findings", sep="\n")
-    return 1 if findings else 0
+    return campaign.run(lambda rng: exercise(make_case(rng, folder)), seed, cases)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as scratch:
+        campaign.main(lambda rng: exercise(make_case(rng, Path(scratch))), __doc__)
