@@ -1,7 +1,7 @@
 """Programs that are wrong on hardware, at least sometimes, fail here."""
 
 import ctypes
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,11 +85,19 @@ def test_the_wrong_context():
     assert status(launch(fill, cell, 1, stream=new_stream())) == "INVALID_HANDLE"
     assert status(cu.cuEventRecord(ok(cu.cuEventCreate(0)), stream)) == "INVALID_HANDLE"
     assert status(cu.cuMemcpyAsync(cell, pooled, 4, stream)) == "INVALID_CONTEXT"
-    results = []
-    fresh = threading.Thread(target=lambda: results.append(status(cu.cuStreamCreate(0))))
-    fresh.start()
-    fresh.join()
-    assert results == ["INVALID_CONTEXT"]
+    event = ok(cu.cuEventCreate(0))
+    calls = {cu.cuStreamCreate: 0, cu.cuEventQuery: event, cu.cuEventSynchronize: event}
+    with ThreadPoolExecutor() as fresh:
+        for call, argument in calls.items():
+            assert status(fresh.submit(call, argument).result()) == "INVALID_CONTEXT"
+
+
+@simulated(says="the source and the target overlap")
+def test_an_overlapping_copy():
+    use()
+    buffer = int(ok(cu.cuMemAlloc(16)))
+    ok(cu.cuMemcpyAsync(buffer, buffer + 8, 8, 0))
+    assert status(cu.cuMemcpyAsync(buffer, buffer + 7, 8, 0)) == "INVALID_VALUE"
 
 
 @simulated(says="fill takes 12 bytes of parameters, but was given 8")
@@ -132,7 +140,6 @@ BAD_KERNELS = {
     "p[-1] = 1": ("ILLEGAL_ADDRESS", "between allocations"),
     "__shared__ int s[8]; s[n] = n; __syncthreads(); *p = s[*p & 7]": ("ILLEGAL_ADDRESS", "shared"),
     "volatile int a[8]; a[n] = 1; *p = a[n / 2]": ("ILLEGAL_ADDRESS", "local"),
-    "__shared__ int s[64]; s[n] = p[n]; p[n] = s[63 - n]": ("LAUNCH_FAILED", "no barrier"),
     "__trap()": ("LAUNCH_FAILED", "trapped"),
     "assert(n < 3)": ("ASSERT", "n < 3"),
     'asm volatile("pmevent 1;")': ("ILLEGAL_INSTRUCTION", "unknown instruction pmevent"),

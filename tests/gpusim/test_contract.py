@@ -45,6 +45,12 @@ def new_pool(device=0):
     return ok(cu.cuMemPoolCreate(properties))
 
 
+@simulated()
+def test_the_statuses_are_those_of_the_bindings():
+    for each in gpusim.errors.Status:
+        assert status([cu.CUresult(each.value)]) == each.name
+
+
 @simulated("--gpus 3")
 def test_devices_and_contexts():
     assert status(cu.cuDeviceGetCount()) == "NOT_INITIALIZED"

@@ -321,6 +321,13 @@ def test_nan_and_signed_zero_follow_ptx():
 
 
 @simulated()
+def test_a_conversion_flushes_only_float32():
+    operands = np.float32([[2**-20, 2**-130]] * 2).view("u4").astype("u8")
+    conversions = [assembly(f"cvt.rp{ftz}.f16.f32 %0, %1", "h", "f") for ftz in ("", ".ftz")]
+    assert on_device("float", conversions, operands).tolist() == [[16, 1], [16, 0]]
+
+
+@simulated()
 def test_the_maths_library():
     x = np.linspace(0.01, 30, 200)
     for kind, dtype, tolerance in ("float", "f4", 1e-5), ("double", "f8", 1e-13):

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 
 import gpusim
-from gpusim import api, record
+from gpusim import api, captures, record
 from gpusim.errors import CudaError, Status
 from gpusim.lock import lock
 from gpusim.machine import process, thread
@@ -51,6 +51,8 @@ def bind(symbol: str, version: int) -> Callable[[bytes], int]:
                     raise CudaError(Status.NOT_INITIALIZED)
                 if thread.in_host_function:
                     raise CudaError(Status.NOT_PERMITTED, "a host function may not call CUDA")
+                if name in captures.UNSAFE:
+                    captures.check_unsafe_call()
                 function(*decode(words))
             except CudaError as error:
                 if error.reason:

@@ -16,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from gpusim import record
+from gpusim.captures import captures
 from gpusim.errors import CudaError, Status
 from gpusim.lock import lock
 from gpusim.machine import Context, Resource, current_context, handles, thread
@@ -96,10 +97,14 @@ class Stream(Resource):
 
     def outstanding(self) -> list[Operation]:
         """What has to finish for this stream to count as idle."""
+        if self in captures:
+            captures[self].invalidate("a capturing stream was queried or waited for")
         waits = self._implicit_waits() if self is self.context.default_streams.get(None) else []
         return [*waits, self.queue[-1]] if self.queue else waits
 
     def submit(self, work: Work | None = None, after: Iterable[Operation] = ()) -> Operation:
+        if self in captures:
+            raise CudaError(Status.NOT_SUPPORTED, "only the capture of launches is simulated")
         await_context_lock(self.context)
         if len(self.queue) >= options.queue_depth:
             record.may_block("the launch queue is full")

@@ -140,6 +140,7 @@ def _copy(copy: Copy, stream: Stream | None) -> None:
 
 
 def _linear(target: int, source: int, size: int, kinds: str, stream: Stream | None = None) -> None:
+    require(abs(target - source) >= size, "the source and the target overlap, which is undefined")
     to, from_ = ({"H": HOST_MEMORY, "D": DEVICE_MEMORY, "?": UNIFIED_MEMORY}[k] for k in kinds)
     if size:
         _copy(Copy(Box(target, (size,)).expect(to), Box(source, (size,)).expect(from_)), stream)

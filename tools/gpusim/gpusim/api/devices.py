@@ -8,6 +8,7 @@ from cuda.bindings.driver import CUdevice_attribute, CUresult
 
 from gpusim import record
 from gpusim.attributes import ATTRIBUTES
+from gpusim.captures import captures
 from gpusim.errors import CudaError, Status, require
 from gpusim.machine import Context, Device, current_context, devices, process, thread
 from gpusim.marshal import I32, U32, name_of
@@ -121,6 +122,9 @@ def cuCtxSynchronize() -> None:
 
 def cuCtxSynchronize_v2(context: Context | None) -> None:
     context = (context or current_context()).check()
+    for stream, capture in captures.items():
+        if stream.owner is context:
+            capture.invalidate("the context was waited for during a capture")
     record.may_block("it waits for the device")
     scheduler.drain(context)
     release_cached(context.check().device)

@@ -6,6 +6,7 @@ from ctypes import Structure, c_int, c_uint, c_uint64
 from cuda.bindings.driver import CUlaunchAttributeID
 
 from gpusim.attributes import ATTRIBUTES
+from gpusim.captures import captures
 from gpusim.errors import Status, require
 from gpusim.launch import Launch, Shape
 from gpusim.machine import current_context
@@ -51,7 +52,11 @@ def _launch(
             f" but the current context is that of device {context.device.ordinal}"
         )
         require(context is stream.context, reason, Status.INVALID_HANDLE)
-    stream.submit(Launch(launchable.in_context(stream.context), shape, pointers, extra))
+    launch = Launch(launchable.in_context(stream.context), shape, pointers, extra)
+    if stream in captures:
+        captures[stream].launches.append(launch)
+    else:
+        stream.submit(launch)
 
 
 def cuLaunchKernel(

@@ -68,15 +68,6 @@ def cuStreamGetPriority(stream: Stream, out: c_int) -> None:
     out.value = stream.priority
 
 
-def cuStreamIsCapturing(stream: Stream, status: c_int) -> None:
-    status.value = 0
-
-
-def cuThreadExchangeStreamCaptureMode(mode: c_int) -> None:
-    require(0 <= mode.value <= 2, f"unknown capture mode {mode.value}")
-    mode.value, thread.capture_mode = thread.capture_mode, mode.value
-
-
 def _query(operations: list[Operation]) -> None:
     if not all(operation.finished for operation in operations):
         raise CudaError(Status.NOT_READY)
@@ -123,15 +114,18 @@ def cuEventRecord(event: Event, stream: Stream) -> None:
 
 
 def cuEventQuery(event: Event) -> None:
+    current_context()  # Any device's will do. Nothing promises that none will.
     event.context.check()
     _query(event.marks)
 
 
 def cuEventSynchronize(event: Event) -> None:
+    current_context()
     _synchronize(event.context.check(), event.marks)
 
 
 def cuEventElapsedTime(milliseconds: c_float, start: Event, end: Event) -> None:
+    current_context()
     start.context.check()
     require(start.context is end.context, "the events' devices differ", Status.INVALID_HANDLE)
     for event in (start, end):

@@ -122,11 +122,13 @@ def match(i: Instruction) -> Step:
 def barrier(i: Instruction) -> Step:
     if len(i.operands) != (3 if "red" in i else 1):
         raise UnsupportedError("a barrier for part of a block")
+    whole_block = "warp" not in i
     if "red" not in i:
-        return lambda t: None
+        return lambda t: t.races.barrier(t.numbers, whole_block=whole_block)
     predicate, write, mode = i.read(2, "pred"), i.write(0), i.choice(("and", "or", "popc"))
 
     def step(t: Threads) -> None:
+        t.races.barrier(t.numbers, whole_block=True)
         votes = predicate(t.registers)
         counted = np.broadcast_to((~votes if mode == "and" else votes) & _executing(t), t.count)
         count = counted.reshape(t.blocks, -1).sum(1)[t.block]

@@ -59,8 +59,8 @@ def _clamp(i: Instruction, value: Value) -> Value:
     return np.where(value <= 0, 0, value) if "relu" in i else value
 
 
-def _encoder(i: Instruction, name: str, mode: str = "rn") -> Function:
-    if "ftz" in i and name != "f64":
+def _encoder(i: Instruction, name: str, mode: str, *, flushes: bool) -> Function:
+    if flushes and "ftz" in i:
         decode = decoder(i, name)
         return lambda value: narrow(decode(narrow(_clamp(i, value), name, mode)), name)
     return lambda value: narrow(_clamp(i, value), name, mode)
@@ -68,7 +68,7 @@ def _encoder(i: Instruction, name: str, mode: str = "rn") -> Function:
 
 def _elementwise(i: Instruction, function: Function) -> Step:
     name = i.type.removesuffix("x2")
-    decode, encode = decoder(i, name), _encoder(i, name)
+    decode, encode = decoder(i, name), _encoder(i, name, "rn", flushes=name != "f64")
 
     def single(*operands: Value) -> Value:
         return encode(function(*map(decode, operands)))
@@ -129,7 +129,7 @@ def copy_sign(i: Instruction) -> Step:
 
 @handles("testp", "finite infinite number notanumber normal subnormal", floats=True)
 def classify(i: Instruction) -> Step:
-    tiny = 2.0 ** FORMATS[i.type].min_exponent
+    tiny = FORMATS[i.type].smallest_normal
     tests: dict[str, Function] = {
         "finite": np.isfinite,
         "infinite": np.isinf,
@@ -173,7 +173,7 @@ def convert(i: Instruction) -> Step:
         top_bit = (source == "f64" or dtype.itemsize == 8) << 8 * dtype.itemsize - 1
         nan = storage(target).type(top_bit).astype(dtype)
         return emit(lambda a: _to_integer(whole(decode(a)), target, nan))
-    encode = _encoder(i, target.removesuffix("x2"), mode)
+    encode = _encoder(i, target.removesuffix("x2"), mode, flushes=target == "f32")
     if target.endswith("x2"):
         return emit(lambda high, low: pack(encode(decode(low)), encode(decode(high))))
     return emit(lambda a: encode(whole(decode(a))))

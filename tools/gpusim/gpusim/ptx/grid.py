@@ -14,6 +14,7 @@ from gpusim.errors import CudaError
 from gpusim.machine import Device
 from gpusim.ptx.collectives import ballot
 from gpusim.ptx.program import Block, Program
+from gpusim.ptx.races import Races
 from gpusim.ptx.threads import LOCAL, PARAM, SHARED, WARP, Conditions, Mask, Threads, Value
 from gpusim.scheduler import Steps, chance
 
@@ -70,10 +71,11 @@ def run_grid(
     blocks, block_size = math.prod(grid), math.prod(block)
     sizes = {SHARED: program.dynamic_start + shared, LOCAL: program.local_size}
     sizes[PARAM] = len(arguments)
+    races = Races(blocks * block_size, block_size)
     direction = chance.choice((1, -1))  # Nothing promises that block 0 goes first.
     for start in range(0, blocks, BATCH // block_size)[::direction]:
         block_ids = np.arange(start, min(start + BATCH // block_size, blocks))[::direction]
-        t = Threads(device, len(block_ids), block_size, sizes, arguments, conditions)
+        t = Threads(device, races, start, len(block_ids), block_size, sizes, arguments, conditions)
         t.registers = program.registers.copy()
         for name, slot in program.special.items():
             t.registers[slot] = np.uint32(_special(name, t, block_ids, grid, block, shared))
@@ -208,5 +210,3 @@ class Batch:
         if count < np.count_nonzero(mask):
             self.gathering[block], mask = mask ^ going, going
         self._join(self.ready, block, mask)
-        if block.barrier:
-            self.t.forget_shared_accesses()

@@ -86,6 +86,20 @@ def _space(i: Instruction) -> str:
     return STATE_SPACES.get(i.choice(STATE_SPACES), "")
 
 
+def _with_fences(i: Instruction, access: Step) -> Step:
+    """Add the fences that a releasing or an acquiring access implies."""
+    before, after = i.choice(("release", "acq_rel")), i.choice(("acquire", "acq_rel"))
+
+    def step(t: Threads) -> None:
+        if before:
+            t.races.fence(t.numbers)
+        access(t)
+        if after:
+            t.races.fence(t.numbers)
+
+    return step if before or after else access
+
+
 def loader(
     address: Reader, width: int, count: int = 1, space: str = "", *, plain: bool = False
 ) -> Callable[[Threads], list[Value]]:
@@ -121,7 +135,7 @@ def load(i: Instruction) -> Step:
         for write, value in zip(writers, fetch(t), strict=True):
             write(t.registers, t.spread(value))
 
-    return step
+    return _with_fences(i, step)
 
 
 @handles("st", f"{ACCESS} v2 v4")
@@ -138,7 +152,7 @@ def store(i: Instruction) -> Step:
                 part = value if which is None or not value.ndim else value[which]
                 words[n:][index] = part[-1] if part.ndim > index.ndim else part
 
-    return step
+    return _with_fences(i, step)
 
 
 def _update(words: Value, index: Value, function: Function, operands: list[Value]) -> Value:
@@ -186,12 +200,12 @@ def atomic(i: Instruction) -> Step:
             found[which] = _update(words.view(TYPES[name]), index, function, parts)
         write(t.registers, t.spread(found))
 
-    return step
+    return _with_fences(i, step)
 
 
 @handles("membar fence", "cta gl gpu sys sc acq_rel acquire release")
 def fence(i: Instruction) -> Step:
-    return Threads.forget_shared_accesses
+    return lambda t: t.races.fence(t.numbers)
 
 
 @handles("prefetch prefetchu", "global local L1 L2")

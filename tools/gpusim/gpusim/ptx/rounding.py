@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from gpusim.options import options
@@ -12,19 +13,11 @@ from gpusim.ptx.threads import Value
 # In the order of rounding.c.
 OPERATIONS = ("add", "sub", "mul", "div", "sqrt", "fma")
 MODES = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
-
-
-class Format(NamedTuple):
-    precision: int
-    min_exponent: int
-    largest: float
-
-
 FORMATS = {
-    "f16": Format(11, -14, 65504.0),
-    "bf16": Format(8, -126, (2 - 2**-7) * 2.0**127),
-    "f32": Format(24, -126, (2 - 2**-23) * 2.0**127),
-    "f64": Format(53, -1022, float(np.finfo(np.float64).max)),
+    "f16": ml_dtypes.finfo(np.float16),
+    "bf16": ml_dtypes.finfo(ml_dtypes.bfloat16),
+    "f32": ml_dtypes.finfo(np.float32),
+    "f64": ml_dtypes.finfo(np.float64),
 }
 
 
@@ -66,9 +59,10 @@ def narrow(value: Value, name: str, mode: str = "rn") -> Value:
     if name == "f64":
         return value.astype(np.float64, copy=False)
     if mode != "rn" or name == "bf16":
-        precision, min_exponent, largest = FORMATS[name]
+        info = FORMATS[name]
+        largest = float(info.max)
         value = value.astype(np.float64)
-        unit = np.maximum(np.frexp(value)[1], min_exponent + 1) - precision
+        unit = np.maximum(np.frexp(value)[1] - 1, info.minexp) - info.nmant
         result = np.ldexp(MODES[mode](np.ldexp(value, -unit)), unit)
         low = -largest if mode in ("rz", "rp") else -np.inf
         high = largest if mode in ("rz", "rm") else np.inf
@@ -82,7 +76,7 @@ def narrow(value: Value, name: str, mode: str = "rn") -> Value:
 
 def flush(value: Value, name: str) -> Value:
     """Replace subnormals of that format by zeros of the same sign."""
-    return np.where(np.abs(value) < 2.0 ** FORMATS[name].min_exponent, value * 0, value)
+    return np.where(np.abs(value) < float(FORMATS[name].smallest_normal), value * 0, value)
 
 
 def from_integer(value: Value, name: str, mode: str) -> Value:

@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 from gpusim.errors import CudaError, Status
 from gpusim.machine import Device
 from gpusim.memory import POISON, allocation_at, describe_stray, round_up
+from gpusim.options import options
+from gpusim.ptx.races import WARP, Races
 
 # An array with an element for each thread, or one NumPy scalar where all threads agree.
 Value = Any
 Mask = NDArray[np.bool_]
 Conditions = dict[int, int | None]
 
-WARP = 32
 WINDOW = 1 << 24
 SHARED, LOCAL, PARAM = 0x7D * WINDOW, 0x7E * WINDOW, 0x7F * WINDOW
 SPACES = {SHARED: "shared", LOCAL: "local", PARAM: "param"}
-SEVERAL = -1  # In place of a warp's number, where more than one has read a location.
 
 
 class Region(NamedTuple):
@@ -45,6 +45,8 @@ class Threads:
     def __init__(
         self,
         device: Device,
+        races: Races,
+        first_block: int,
         blocks: int,
         block_size: int,
         sizes: dict[int, int],
@@ -52,6 +54,7 @@ class Threads:
         conditions: Conditions | None,
     ) -> None:
         self.device = device
+        self.races = races
         self.blocks = blocks
         self.block_size = block_size
         self.count = blocks * block_size
@@ -64,7 +67,8 @@ class Threads:
         self._sizes = sizes
         self._windows: dict[int, NDArray[np.uint8]] = {}
         self._regions: dict[tuple[int, int], Region] = {}
-        self._touched: Value = None  # Which warp wrote and read each shared byte since a barrier.
+        self._first = first_block * block_size
+        races.forget(SHARED)  # What it knows is of the last batch's.
         self.ids = np.arange(self.count)
         self.block, self.rank = np.divmod(self.ids, block_size)
 
@@ -78,6 +82,11 @@ class Threads:
         if self._lanes is None:
             self._lanes = self.ids if self.mask is None else self.mask.nonzero()[0]
         return self._lanes
+
+    @property
+    def numbers(self) -> Value:
+        """Like `lanes`, but counted through the whole launch."""
+        return self._first + self.lanes
 
     def active(self, value: Value) -> Value:
         return value if self.mask is None or not value.ndim else value[self.lanes]
@@ -161,35 +170,17 @@ class Threads:
             if region.rows is not None:
                 rows = self.active(region.rows)
                 index = index + (rows if which is None else rows[which])
-            if plain and region.address == SHARED and self.block_size > WARP:
-                self._check_race(index * width, which, write)
+            if not plain and region.space in ("shared", "global"):
+                self.races.signal(self.numbers, write=write)
+            elif region.space == "shared" or (region.space == "global" and options.check_races):
+                threads = self.numbers if which is None else self.numbers[which]
+                places = np.broadcast_to(index * width, threads.shape)[:, None] + np.arange(size)
+                extent = max(region.size, region.words.nbytes)  # A window has a copy per block.
+                self.races.access(region.address, extent, places, threads, write=write)
             pieces.append(Piece(region.words, index, which))
             if outside is None or remaining is None:
                 return pieces
             address, remaining = address[outside], remaining[outside]
-
-    def _check_race(self, offset: Value, which: Value, write: bool) -> None:
-        """Warps run in lockstep here, which would hide a missing barrier. So look for it."""
-        if self._touched is None:
-            self._touched = np.zeros((2, len(self._windows[SHARED])), np.int8)
-        writers, readers = self._touched
-        warp = self.active(self.rank) // WARP + 1
-        warp = warp if which is None else warp[which]
-        offset = np.broadcast_to(offset, warp.shape)
-        other = (readers if write else writers)[offset]
-        if np.count_nonzero((other != 0) & (other != warp)):
-            reason = "one warp writes shared memory that another reads, with no barrier between"
-            raise CudaError(Status.LAUNCH_FAILED, reason)
-        if write:
-            writers[offset] = warp
-        else:
-            earlier = readers[offset]
-            readers[offset] = warp
-            shared = (readers[offset] != warp) | ((earlier != 0) & (earlier != warp))
-            readers[offset[shared]] = SEVERAL
-
-    def forget_shared_accesses(self) -> None:
-        self._touched = None
 
 
 def _check(region: Region, address: int, size: int, space: str) -> None:
