@@ -5,8 +5,9 @@ With $STREAMRT_BENCH_SMALL set, or on the simulator, the sizes only show that th
 
 import asyncio
 import functools
-import importlib
+import gc
 import os
+import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ import trio
 
 import streamrt as srt
 from streamrt.backends.cuda.driver import call, cu
+from tools.bench.gpu_peers import A, B, Driver, Library, cupy, pytorch
 from tools.bench.harness import OURS, Contender, Figure, Race, Timed, download, race, upload
 from tools.gpucheck import raw
 
@@ -27,7 +29,6 @@ NBYTES = 256 << 10 if SMALL else 256 << 20
 """The size of a large array: several times any GPU's cache."""
 
 DRIVER = "the bare driver"
-A, B = np.random.default_rng(0).normal(size=(2, 256)).astype("float32")
 
 
 @dataclass(frozen=True)
@@ -42,109 +43,6 @@ class Note:
 
 
 Row = Race | Figure | Note
-
-
-@dataclass(frozen=True)
-class Library:
-    """An array library on the GPU. Each has `maximum` and `add` with `out=`, and `.item()`."""
-
-    module: ModuleType
-    upload: Callable[[np.ndarray], object]
-    download: Callable[[object], np.ndarray]
-    synchronize: Callable[[], object]
-    copy: Callable[[object, object], object]
-    minmax: Callable[[object], Sequence[object]]
-    upload_into: Callable[[object, np.ndarray], object]
-    download_into: Callable[[object, np.ndarray], object]
-    record: Callable[[], Callable[[], object]]
-    """Records an event, and returns the function that waits for it."""
-
-
-def pytorch() -> Library:
-    torch = importlib.import_module("torch")
-    if not torch.cuda.is_available():
-        raise RuntimeError("it sees no GPU")
-    event = torch.cuda.Event()
-
-    def record() -> Callable[[], object]:
-        event.record()
-        return event.synchronize
-
-    return Library(
-        torch,
-        upload=lambda array: torch.from_numpy(array).cuda(),
-        download=lambda x: x.cpu().numpy(),
-        synchronize=torch.cuda.synchronize,
-        copy=lambda out, x: out.copy_(x),
-        minmax=lambda x: tuple(torch.aminmax(x)),
-        upload_into=lambda x, array: x.copy_(torch.from_numpy(array)),
-        download_into=lambda x, array: torch.from_numpy(array).copy_(x),
-        record=record,
-    )
-
-
-def cupy() -> Library:
-    cp = importlib.import_module("cupy")
-    event = cp.cuda.Event(disable_timing=True)
-
-    def record() -> Callable[[], object]:
-        event.record()
-        return event.synchronize
-
-    return Library(
-        cp,
-        upload=cp.asarray,
-        download=cp.asnumpy,
-        synchronize=cp.cuda.runtime.deviceSynchronize,
-        copy=cp.copyto,
-        minmax=lambda x: (x.min(), x.max()),
-        upload_into=lambda x, array: x.set(array),
-        download_into=lambda x, array: x.get(out=array),
-        record=record,
-    )
-
-
-class Driver:
-    """The least that Python can do: cuda-bindings, on a stream of its own."""
-
-    def __init__(self) -> None:
-        context = raw.Raw()
-        call(cu.cuCtxSetCurrent, context.context)  # as PyTorch and CuPy leave it
-        self.stream = raw.new_stream()
-        self._maximum = context.load("maximum")
-        self._event = raw.record(self.stream, int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        self._operands = [self.upload(array) for array in (A, B, A)]
-        self._words = np.array(self._operands, "uint64")
-        self._pointers = self._words.ctypes.data + 8 * np.arange(3, dtype="uint64")
-        self._parameters = self._pointers.ctypes.data
-
-    def upload(self, array: np.ndarray) -> int:
-        address = int(call(cu.cuMemAlloc, array.nbytes))
-        self.copy(address, array.ctypes.data, array.nbytes)
-        self.synchronize()
-        return address
-
-    def download(self, address: int, like: np.ndarray) -> np.ndarray:
-        array = np.empty_like(like)
-        self.copy(array.ctypes.data, address, array.nbytes)
-        self.synchronize()
-        return array
-
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        call(cu.cuMemcpyAsync, target, source, nbytes, self.stream)
-
-    def synchronize(self) -> None:
-        call(cu.cuStreamSynchronize, self.stream)
-
-    def launch(self) -> None:
-        cu.cuLaunchKernel(self._maximum, 1, 1, 1, A.size, 1, 1, 0, self.stream, self._parameters, 0)
-
-    def launched(self) -> np.ndarray:
-        return self.download(self._operands[-1], A)
-
-    def record(self) -> Callable[[], object]:
-        cu.cuEventRecord(self._event, self.stream)
-        return functools.partial(cu.cuEventSynchronize, self._event)
 
 
 def synchronize() -> None:
@@ -179,6 +77,12 @@ def timed(
         return Timed(seconds, fetch(result))
 
     return work
+
+
+def median_seconds(work: Callable[[], Timed]) -> float:
+    """Time a contender that has no rival."""
+    work()
+    return statistics.median(work().seconds for _ in range(REPEATS))
 
 
 def small_maximum(module: ModuleType, put: Callable[[np.ndarray], object]) -> Callable[[], object]:
@@ -294,10 +198,10 @@ def device_bandwidth(driver: Driver) -> float:
     """Return the bytes that the driver's own copy reads and writes in a second."""
     source, target = (int(call(cu.cuMemAlloc, NBYTES)) for _ in range(2))
     work = timed(lambda: driver.copy(target, source, NBYTES), driver.synchronize, repr, PASSES)
-    seconds = np.median([work().seconds for _ in range(1 + REPEATS)][1:])
+    seconds = median_seconds(work)
     for address in source, target:
         call(cu.cuMemFree, address)
-    return 2 * NBYTES * PASSES / float(seconds)
+    return 2 * NBYTES * PASSES / seconds
 
 
 def fold(function: Callable[..., object], xs: Sequence[object], out: object) -> object:
@@ -338,9 +242,7 @@ def kernels_of(dtype: np.dtype, bandwidth: float, peers: dict[str, Library]) -> 
             yield (whole := race(name, contenders, units=PASSES, repeats=REPEATS))
             seconds = whole.medians[OURS]
         else:
-            seconds = (
-                np.median([contenders[OURS]().seconds for _ in range(1 + REPEATS)][1:]) / PASSES
-            )
+            seconds = median_seconds(contenders[OURS]) / PASSES
         yield share_of_bandwidth(name, seconds, moved * NBYTES, bandwidth)
 
     def copy(peer: Library, xs: list, out: object) -> list:
@@ -415,6 +317,9 @@ def transfers(driver: Driver, peers: dict[str, Library]) -> Iterator[Row]:
             yield against(whole, name, target)
 
 
+GROUPS = launches, awaits, rounds, transfers, kernels
+
+
 def rows() -> Iterator[Row]:
     if not srt.devices("cuda"):
         yield Note("No GPU row was measured, because there is no usable GPU")
@@ -424,13 +329,14 @@ def rows() -> Iterator[Row]:
         try:
             if raw.SIMULATED:
                 raise RuntimeError("it cannot use a simulated device")
-            peers[name] = start()
-        except (ImportError, RuntimeError) as error:
+            peers[name] = start().tried()
+        except Exception as error:
             yield Note(f"{name} is skipped: {error}")
+    gc.freeze()  # Or the collection before each sample walks through all of PyTorch.
 
     driver, failures = Driver(), []
     with srt.DeviceGuard("cuda"):
-        for group in launches, awaits, rounds, transfers, kernels:
+        for group in GROUPS:
             try:
                 yield from map(without_figure if SMALL else lambda row: row, group(driver, peers))
             except Exception as error:  # Time on a GPU is scarce, so the other groups still run.

@@ -26,8 +26,11 @@ def python(module: str, *arguments: str) -> list[str]:
 def pytest(marks: str, *arguments: str, most_workers: int = MOST_WORKERS) -> list[str]:
     workers = min(len(os.sched_getaffinity(0)) // 2, most_workers)
     parallel = ["-n", str(workers)] if workers > 1 and find_spec("xdist") else []
-    options = ["-q", "-rfEs", "--tb=short", "--color=no", "--continue-on-collection-errors"]
-    options += [] if SIMULATED else ["--timeout=60"]  # One hang must leave time for other tests.
+    options = ["-q", "--tb=short", "--color=no", "--continue-on-collection-errors"]
+    options += ["--no-summary", "-p", "tools.gpucheck.at_once"]
+    if not SIMULATED:
+        # One hang must leave time for other tests. One inside the driver can only show its stack.
+        options += ["--timeout=60", "-o", "faulthandler_timeout=30"]
     return python("pytest", "-m", marks, *options, *parallel, *arguments)
 
 

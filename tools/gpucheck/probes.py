@@ -1,94 +1,32 @@
 """Tries what the CUDA back end assumes and NVIDIA does not promise. Prints a Markdown table.
 
-A probe's docstring is the assumption. It asserts it, and returns what it saw. Each runs in a
-process of its own, since some fault on purpose and any may hang.
+A probe's docstring is the assumption. It asserts it, and returns what it saw.
 """
 
-import multiprocessing
-import sys
+import functools
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import Connection
 
 import trio
 
 import streamrt as srt
 from streamrt.backends.cuda import driver
-from streamrt.backends.cuda.driver import Handle, call, cu
+from streamrt.backends.cuda.driver import call, cu
 from streamrt.backends.cuda.memory import create_stream
 from streamrt.backends.cuda.queue import DEPTH
 from streamrt.backends.cuda.runs import SLICE
-from tools.gpucheck.raw import SIMULATED, Raw, Spinner, launch, new_stream, pinned, record
+from tests.support import counter_loop
+from tools.gpucheck.probing import Probe, busy_stream, done, returns, soon, try_all
+from tools.gpucheck.raw import SIMULATED, Raw, launch, new_stream, pinned, record
 
-TIME_LIMIT = 15
-PATIENCE = 2.0 if SIMULATED else 1.0
-"""Seconds after which a call counts as blocked."""
-
-Probe = Callable[[Raw], str | None]
 PROBES: list[Probe] = []
 
-
-class NotTriedError(Exception):
-    pass
+counter = functools.partial(counter_loop, resolve="device")
 
 
 def probe(function: Probe) -> Probe:
     PROBES.append(function)
     return function
-
-
-def soon(condition: Callable[[], object], patience: float = PATIENCE) -> bool:
-    deadline = time.monotonic() + patience
-    while not (held := condition()) and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return bool(held)
-
-
-def done(event: Handle) -> bool:
-    return not cu.cuEventQuery(event)[0]
-
-
-@contextmanager
-def busy_stream(raw: Raw) -> Iterator[Handle]:
-    """Yield a stream whose kernel runs until the block ends."""
-    spinner, stream = Spinner(raw), new_stream()
-    spinner.start(stream)
-    try:
-        assert soon(spinner.running), "the spinning kernel did not start"
-        yield stream
-    finally:
-        spinner.release()
-
-
-def returns(raw: Raw, action: Callable[[], object]) -> bool:
-    """Tell whether a call on another thread returns without waiting for the device."""
-    errors = []
-
-    def run() -> None:
-        try:
-            with raw.current():
-                action()
-        except Exception as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(PATIENCE)
-    if errors:
-        raise errors[0]
-    return not thread.is_alive()
-
-
-def counter(limit: int) -> tuple[srt.While, srt.Tensor]:
-    count, going = srt.zeros((), "int64"), srt.empty((), bool)
-    with srt.capture() as test:
-        srt.less(count, limit, out=going)
-    with srt.capture() as body:
-        srt.add(count, 1, out=count)
-    return srt.While(going, body, test, resolve="device"), count
 
 
 @probe
@@ -298,15 +236,13 @@ def fences(raw: Raw) -> None:
 @probe
 def foreign_captures(raw: Raw) -> None:
     """Our calls do not break another library's stream capture, even one in global mode."""
-    if SIMULATED:
-        raise NotTriedError("the simulator has no stream capture")
 
     async def work(size: int) -> None:
         async with srt.Stream() as stream:
             assert await srt.sum(srt.full(size, 1, "int64")).item() == size
             stream.record().query()
 
-    trio.run(work, 1 << 16)
+    trio.run(work, 1 << 16)  # Loads the kernel.
     nothing, stream = raw.load("nothing"), new_stream()
     call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
     launch(nothing, stream)
@@ -349,7 +285,7 @@ def graph_launches(raw: Raw) -> None:
 def slices(raw: Raw) -> None:
     """An endless loop leaves gaps for another library to load a module, and can be stopped."""
     trio.run(counter(1)[0].run)
-    loop, count = counter(2**62)
+    loop, count = counter(None)
     handle = loop.launch()
     time.sleep(5 * SLICE)
     assert returns(raw, lambda: raw.load("store")), "the load starved"
@@ -357,48 +293,5 @@ def slices(raw: Raw) -> None:
     assert trio.run(handle.wait) == trio.run(count.item) > 0
 
 
-def _child(function: Probe, pipe: Connection) -> None:
-    try:
-        raw = Raw()
-        with raw.current(), srt.DeviceGuard("cuda"):
-            pipe.send(("holds", function(raw) or ""))
-    except NotTriedError as error:
-        pipe.send(("not tried", str(error)))
-    except Exception as error:
-        line = traceback.extract_tb(error.__traceback__)[-1].line
-        pipe.send(("**FAILS**", f"{type(error).__name__}: {error}" if str(error) else f"`{line}`"))
-
-
-def attempt(function: Probe) -> tuple[str, str]:
-    """Return a probe's verdict and what it saw. This process never starts CUDA, so it may fork."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(function, sender))
-    child.start()
-    sender.close()
-    try:
-        return receiver.recv() if receiver.poll(TIME_LIMIT) else ("**FAILS**", "it hung")
-    except EOFError:
-        return "**FAILS**", "its process died"
-    finally:
-        child.kill()
-        child.join()
-
-
-def main() -> None:
-    print("| Assumption | Verdict | Seen |\n|---|---|---|", flush=True)
-    verdicts = []
-    for function in PROBES:
-        verdict, seen = attempt(function)
-        seen = " ".join(seen.split()).replace("|", r"\|")
-        print(f"| {function.__doc__} | {verdict} | {seen} |", flush=True)
-        verdicts.append(verdict)
-    failed = verdicts.count("**FAILS**")
-    print(
-        f"\n{verdicts.count('holds')} hold, {failed} fail, {verdicts.count('not tried')} not tried"
-    )
-    sys.exit(bool(failed))
-
-
 if __name__ == "__main__":
-    main()
+    try_all(PROBES)
