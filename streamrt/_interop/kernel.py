@@ -3,11 +3,11 @@
 import inspect
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import combinations
 from typing import final
 
 from streamrt._interop.geometry import Dimensions, checked_geometry
+from streamrt._interop.loading import KernelPlan, load
 from streamrt._interop.signature import Entry, Signature
 from streamrt._interop.stand_in import StandIn
 from streamrt._model.dtypes import Scalar
@@ -17,11 +17,9 @@ from streamrt._ops.elementwise import copy
 from streamrt._runtime import ambient, submit, waiting
 from streamrt._runtime import device as devices
 from streamrt._runtime.device import Device, DeviceLike
-from streamrt._runtime.plan import Plan
 from streamrt._runtime.signals import FIRED
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
-from streamrt._support.threads import compilers
 
 MAX_SOURCE = 16 << 20
 
@@ -69,13 +67,11 @@ class Kernel:
         ambient.refuse_in_capture("compile()")
         device = ambient.current_device() if device is None else devices.device(device)
         if device.type == "cuda":
-            await waiting.in_thread(compilers, partial(self._load, device))
+            await (waiting.park(FIRED) if device._opened else device.prepare())
+            await load(device, Source(self._text, self._name, self._parameters), waiting.park)
         else:
             self._stand_in(device)
             await waiting.park(FIRED)
-
-    def _load(self, device: Device) -> None:
-        device._open()._processor.load(Source(self._text, self._name, self._parameters))
 
     def _stand_in(self, device: Device) -> Callable[..., object]:
         if self._cpu is None:
@@ -114,7 +110,7 @@ class Kernel:
         key = (self, *geometry)
         if not (plan := device._plans.get(key)):
             spec = Source(self._text, name, self._parameters, *geometry)
-            plan = Plan(name, device, spec).remember(key)
+            plan = KernelPlan(name, device, spec).remember(key)
         words = [x._region.address if isinstance(x, Tensor) else x for x in values]
         access = [(self._parameters[at].access, x._region) for at, x in tensors.items()]
         reads = [region for kind, region in access if kind != "out"]

@@ -212,6 +212,16 @@ async def test_untyped_and_vector_pointers_fit_any_dtype(gpu):
 
 
 @pytest.mark.gpu
+async def test_the_sources_macros_do_not_reach_the_signature_check(gpu):
+    names = ["N", "T", "I", "V", "Size", "Scalar", "Pointer", "size", "type", "count", "fits"]
+    source = "".join(f"#define {name} 7\n" for name in names)
+    y = srt.empty((), "int32")
+    source += "__global__ void f(int* y, int x) { *y = N + x; }"
+    Kernel(source, "f", [Out("int32"), "int32"])(y, 1, **ONE)
+    assert await y.item() == 8
+
+
+@pytest.mark.gpu
 async def test_a_compile_error_has_the_users_line(gpu):
     kernel = Kernel("\n__global__ void f(int* y) {\n    *y = oops;\n}", "f", [Out("int32")])
     y = srt.empty(1, "int32")
@@ -264,11 +274,27 @@ async def test_a_wait_for_earlier_work_does_not_take_in_a_kernel(gpu):
 def test_a_second_process_finds_the_kernel_in_the_cache(tmp_path):
     script = """
         import sys, trio, streamrt as srt
-        from streamrt.backends.cuda import compiler
+        from streamrt.backends.cuda import nvrtc
         if sys.argv[1] == "cached":
-            compiler.nvrtc.nvrtcCompileProgram = None
+            nvrtc.compile_here = nvrtc.compile_apart = None
         source = "template <int N> __global__ void f() {}"
         trio.run(srt.Kernel(source, "f<3>", []).compile, "cuda")
     """
     for stage in ("first", "cached"):
         assert run_python(script, stage, env={"STREAMRT_CACHE": str(tmp_path)}) == (0, "", "")
+
+
+@pytest.mark.gpu
+def test_a_changed_header_is_not_hidden_by_the_cache(tmp_path):
+    script = """
+        import os, sys, trio, streamrt as srt
+        os.chdir(sys.argv[1])
+        source = '#include "value.h"\\n__global__ void f(int* y) { *y = VALUE; }'
+        y = srt.empty((), "int32", device="cuda")
+        srt.Kernel(source, "f", [srt.Out("int32")])(y, grid=1, block=1)
+        print(trio.run(y.item))
+    """
+    env = {"STREAMRT_CACHE": str(tmp_path)}
+    for value in (1, 2):
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
+        assert run_python(script, tmp_path, env=env) == (0, f"{value}\n", "")

@@ -6,6 +6,7 @@ pytest.importorskip("cuda.bindings")
 
 from streamrt._model.errors import CompileError
 from streamrt.backends.cuda import compiler
+from streamrt.backends.cuda.cache import directory
 
 pytestmark = pytest.mark.usefixtures("nvrtc")
 
@@ -53,7 +54,7 @@ def test_an_unwritable_cache_is_harmless(cache):
 def test_the_default_is_the_users_cache_directory(tmp_path, monkeypatch):
     monkeypatch.delenv("STREAMRT_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert compiler.cache_directory() == tmp_path / "streamrt" / "cuda"
+    assert directory() == tmp_path / "streamrt" / "cuda"
 
 
 def test_an_error_carries_the_compilers_log(cache):

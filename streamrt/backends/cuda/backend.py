@@ -4,7 +4,7 @@ import importlib
 import time
 from collections.abc import Callable, Mapping
 
-from streamrt.backends.cuda import compiler, gpus
+from streamrt.backends.cuda import cache, compiler, gpus
 from streamrt.backends.cuda.contexts import Contexts
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.processor import CudaProcessor
@@ -12,6 +12,9 @@ from streamrt.backends.cuda.runs import Run
 
 _GRACE = 1.0
 """Seconds that each stage of the shutdown may take."""
+
+_COMPILE_GRACE = 30.0
+"""Seconds for our own compiles, which do end. An exit in the middle of one can crash in NVRTC."""
 
 
 class CudaBackend:
@@ -33,7 +36,7 @@ class CudaBackend:
             "driver": "CUDA {}.{}".format(*gpus.driver_version()),
             "NVRTC": "{}.{}".format(*compiler.version()),
             "cuda-bindings": importlib.import_module("cuda.bindings").__version__,
-            "kernel cache": str(compiler.cache_directory() or "none"),
+            "kernel cache": str(cache.directory() or "none"),
         }
 
     def describe_device(self, index: int) -> str:
@@ -63,7 +66,7 @@ class CudaBackend:
             for run in runs:
                 run.stop()
             time.sleep(0.001)
-        self._contexts.close(_GRACE)
+        self._contexts.close(_GRACE, _COMPILE_GRACE)
         self._poller.stop(_GRACE)
 
     def _runs(self) -> list[Run]:

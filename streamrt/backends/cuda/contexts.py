@@ -34,7 +34,7 @@ class Contexts:
         self.forked = False
         self._opened: list[tuple[Context, Callable[[Exception], object]]] = []
         self._idle = threading.Condition()
-        self._busy = 0
+        self._busy: list[bool] = []  # for each slow call under way, whether it is a compile
         self._exiting = False
         os.register_at_fork(after_in_child=self._disown)
 
@@ -77,14 +77,14 @@ class Contexts:
         return (StreamrtError if self.forked else DeviceLostError)(str(self.fault))
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
+    def busy(self, *, compiling: bool = False) -> Iterator[None]:
         """Mark a slow call into NVIDIA's libraries, which must not be unloaded under it at exit."""
         if self.fault:
             raise self.refusal()
         with self._idle:
             if self._exiting:
                 raise StreamrtError("CUDA is shut down, because the interpreter is exiting")
-            self._busy += 1
+            self._busy.append(compiling)
         try:
             yield
         except DeviceLostError as error:
@@ -92,7 +92,7 @@ class Contexts:
             raise
         finally:
             with self._idle:
-                self._busy -= 1
+                self._busy.remove(compiling)
                 self._idle.notify_all()
 
     @contextmanager
@@ -103,11 +103,12 @@ class Contexts:
                 stack.enter_context(context.exclusive())
             yield
 
-    def close(self, timeout: float) -> None:
+    def close(self, timeout: float, compile_timeout: float) -> None:
         """Refuse new slow calls, and give those under way some time to end."""
         with self._idle:
             self._exiting = True
             self._idle.wait_for(lambda: not self._busy, timeout)
+            self._idle.wait_for(lambda: not any(self._busy), compile_timeout)
 
 
 class Context:

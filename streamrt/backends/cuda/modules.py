@@ -72,11 +72,12 @@ class Modules:
     def load(self, plan: Plan) -> Kernel:
         """Return a plan's kernel, compiling and loading it if need be. Blocks."""
         source, context = plan.source, self._context
-        with context.family.busy(), self._loading.setdefault(source, threading.Lock()):
+        with self._loading.setdefault(source, threading.Lock()):
             if kernel := self.find(plan):
                 return kernel
             loaded = source in self._modules
-            image = None if loaded else compiler.cubin(source, self._architecture)
+            with context.family.busy(compiling=True):
+                image = None if loaded else compiler.cubin(source, self._architecture)
             # Loading may wait for running kernels, and holds the driver's lock all the while.
             with context.current(), context.exclusive():
                 if not loaded:

@@ -1,0 +1,102 @@
+"""One compile by NVRTC, in this process or in a child.
+
+NVRTC cannot be interrupted, parses under a lock that all its threads share, and may crash a process
+that exits around it. So a source that could take any time goes to a child, which runs this file as
+a script. To start quickly, it imports nothing of streamrt.
+"""
+
+import ctypes
+import importlib
+import marshal
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+bindings: Any = importlib.import_module("cuda.bindings.nvrtc")
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Request(NamedTuple):
+    """What to compile. `entry` is the C++ name of a function whose symbol is wanted, or empty."""
+
+    file: bytes
+    text: bytes
+    headers: dict[bytes, bytes]
+    options: list[bytes]
+    entry: bytes
+
+
+class Reply(NamedTuple):
+    """The compiler's status and log. The image is empty unless it succeeded."""
+
+    status: str
+    log: str
+    image: bytes = b""
+    symbol: bytes = b""
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """Call NVRTC and return its results. Raise RuntimeError, as the bindings do without it."""
+    status, *results = function(*arguments)
+    if status:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+def compile_here(request: Request) -> Reply:
+    """Compile on this thread. Blocks."""
+    file, text, headers, options, entry = request
+    included = len(headers), list(headers.values()), list(headers)
+    program = call(bindings.nvrtcCreateProgram, text, file, *included)
+    try:
+        if entry:
+            call(bindings.nvrtcAddNameExpression, program, entry)
+        (status,) = bindings.nvrtcCompileProgram(program, len(options), options)
+        output = bytearray(call(bindings.nvrtcGetProgramLogSize, program))
+        call(bindings.nvrtcGetProgramLog, program, output)
+        log = output.decode(errors="replace").rstrip("\0\n")
+        if status:
+            return Reply(status.name, log)
+        image = bytearray(call(bindings.nvrtcGetCUBINSize, program))
+        call(bindings.nvrtcGetCUBIN, program, image)
+        symbol = call(bindings.nvrtcGetLoweredName, program, entry) if entry else b""
+        return Reply(status.name, log, bytes(image), symbol)
+    finally:
+        bindings.nvrtcDestroyProgram(program)
+
+
+def compile_apart(request: Request) -> Reply:
+    """Compile in a child that dies with this thread, or raise ChildProcessError. Blocks."""
+    # The reply follows the request in one file. On stdout, a site hook's print could spoil it.
+    with os.fdopen(os.memfd_create("streamrt-nvrtc"), "w+b") as exchange:
+        sent = exchange.write(marshal.dumps(tuple(request)))
+        exchange.seek(0)
+        child = subprocess.run(
+            [sys.executable, "-P", __file__, str(os.getpid())],
+            stdin=exchange,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,  # A program may handle the terminal's Ctrl-C and go on.
+        )
+        exchange.seek(sent)
+        if not child.returncode and (reply := exchange.read()):
+            return Reply(*marshal.loads(reply))
+    output = child.stdout.decode(errors="replace")
+    raise ChildProcessError(f"its process ended with status {child.returncode}\n{output}".strip())
+
+
+def _serve(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() == parent:  # Otherwise it died before we asked.
+        with os.fdopen(0, "r+b") as exchange:
+            request = Request(*marshal.loads(exchange.read()))
+            exchange.write(marshal.dumps(tuple(compile_here(request))))
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,169 @@
+"""NVRTC cannot be interrupted, yet a long compile holds up neither the exit nor other work."""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import trio
+
+import streamrt as srt
+from tests.cuda.rig import PATIENCE, eventually
+from tests.hazards.rig import isolated
+from tests.support import counter_loop, python, run_python, values
+
+pytestmark = pytest.mark.gpu
+
+IN_CLOSE_NOWRITE = 0x10
+ONE = {"grid": 1, "block": 1}
+
+CHURN = """
+__host__ __device__ constexpr unsigned churn(unsigned x) {
+    for (int i = 0; i < 20000; ++i) x = x * 1664525u + 1013904223u;
+    return x | 1;
+}
+"""
+
+
+@contextlib.contextmanager
+def slow_source():
+    """Yield a source that takes NVRTC many minutes in constant memory, and a wait for its start.
+
+    NVRTC is known to be inside the compile once it has read the source's header.
+    """
+    libc = ctypes.CDLL(None)
+    with tempfile.TemporaryDirectory() as folder, os.fdopen(libc.inotify_init()) as reads:
+        header = Path(folder, "slow.h")
+        header.write_text("".join(f"static_assert(churn({n}));\n" for n in range(100)))
+        libc.inotify_add_watch(reads.fileno(), bytes(header), IN_CLOSE_NOWRITE)
+
+        def wait_until_compiling():
+            assert select.select([reads], [], [], PATIENCE)[0]
+
+        includes = f'#include "{header}"\n' * 500
+        yield f"{CHURN}{includes}__global__ void slow() {{}}", wait_until_compiling
+
+
+def living(parent=None):
+    """Return the ids of the processes that have not ended, or of those with a certain parent."""
+    found = set()
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, ppid, *_ = path.read_text().rpartition(")")[2].split()
+            if state != "Z" and parent in {None, int(ppid)}:
+                found.add(int(path.parent.name))
+    return found
+
+
+@contextlib.contextmanager
+def compiling(script):
+    """Yield a program, in a process group of its own, once NVRTC is at work on its `slow`."""
+    prelude = "import asyncio, sys, trio, streamrt as srt\n"
+    prelude += "slow = srt.Kernel(sys.argv[1], 'slow', [])\n"
+    with (
+        slow_source() as (source, wait_until_compiling),
+        python(prelude + script, source, stdin=subprocess.PIPE, process_group=0) as process,
+    ):
+        try:
+            wait_until_compiling()
+            compilers = living(process.pid)
+            yield process
+        finally:
+            process.kill()
+    eventually(lambda: not compilers & living())
+
+
+LAUNCH = """
+async def main():
+    async with srt.Stream():
+        slow(grid=1, block=1)
+"""
+WAITS = {
+    "trio, compile": "trio.run(slow.compile)",
+    "trio, launch": f"{LAUNCH}trio.run(main)",
+    "asyncio, compile": "asyncio.run(slow.compile())",
+    "asyncio, launch": f"{LAUNCH}asyncio.run(main())",
+    "synchronize": "slow(grid=1, block=1); srt.current_stream().synchronize()",
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_during_a_compile_ends_the_program(wait):
+    with compiling(WAITS[wait]) as process:
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        output, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, output) == (-signal.SIGINT, "")
+    assert errors.endswith("\nKeyboardInterrupt\n")
+    tracebacks = ("  ", "Traceback", "During handling", "asyncio.exceptions.CancelledError")
+    stray = [line for line in errors.splitlines()[:-1] if line and not line.startswith(tracebacks)]
+    assert not stray, errors
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("", 0), ("import os; os.kill(os.getpid(), 9)", -signal.SIGKILL)]
+)
+def test_a_program_that_ends_takes_its_compile_with_it(ending, status):
+    with compiling(f"slow(grid=1, block=1); sys.stdin.read(); {ending}") as process:
+        assert process.communicate(timeout=PATIENCE) == ("", "")
+    assert process.returncode == status
+
+
+def test_the_exit_waits_for_nvrtc_to_finish_one_of_our_own_kernels(tmp_path):
+    script = """
+        import atexit, threading
+        entered, left = threading.Event(), threading.Event()
+        atexit.register(lambda: print(left.is_set()))  # It runs after streamrt's.
+
+        import streamrt as srt
+        from streamrt.backends.cuda import backend, nvrtc
+
+        def watched(*args, real=nvrtc.bindings.nvrtcCompileProgram):
+            entered.set()
+            result = real(*args)
+            left.set()
+            return result
+
+        backend._GRACE, nvrtc.bindings.nvrtcCompileProgram = 0, watched
+        srt.maximum(*(srt.empty(64, "uint8") for _ in range(8)))
+        entered.wait()
+    """
+    assert run_python(script, env={"STREAMRT_CACHE": str(tmp_path)}) == (0, "True\n", "")
+
+
+@isolated()
+async def test_other_kernels_compile_beside_many_launches_of_a_slow_one():
+    with slow_source() as (source, wait_until_compiling), tempfile.TemporaryDirectory() as cache:
+        os.environ["STREAMRT_CACHE"] = cache
+        streams = [srt.Stream() for _ in range(8)]
+        for stream in streams:
+            srt.Kernel(source, "slow", [])(**ONE, stream=stream)
+        wait_until_compiling()
+
+        x = srt.full(1, 2, "int32")
+        srt.Kernel("__global__ void f(int* x) { ++*x; }", "f", [srt.InOut("int32")])(x, **ONE)
+        assert await values(x) == [3]
+
+        for number in range(4):  # Now every thread for users' kernels is taken.
+            srt.Kernel(f"{source} // {number}", "slow", [])(**ONE, stream=srt.Stream())
+        assert await counter_loop(2, resolve="device")[0].run() == 2
+        assert not any(stream.query() for stream in streams)
+
+
+@isolated()
+async def test_a_compiler_that_dies_fails_only_its_kernel():
+    async def compile_in_vain(source):
+        with pytest.raises(srt.StreamrtError, match=r"did not finish slow.*status -9"):
+            await srt.Kernel(source, "slow", []).compile()
+
+    with slow_source() as (source, wait_until_compiling):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(compile_in_vain, source)
+            await trio.to_thread.run_sync(wait_until_compiling)
+            (compiler,) = living(os.getpid())
+            os.kill(compiler, signal.SIGKILL)
+    assert await values(srt.full(1, 2)) == [2]
