@@ -21,7 +21,7 @@ from torch.utils.dlpack import from_dlpack
 
 from streamrt._interop import borrowed, imports
 from streamrt._interop.backend import handle_of, processor_of
-from streamrt._interop.exports import UNKNOWN_STREAM, Export
+from streamrt._interop.exports import Export
 from streamrt._interop.external import Foreign
 from streamrt._model.site import Site, caller
 from streamrt._ops.elementwise import copy
@@ -35,6 +35,7 @@ from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock, offload
 from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor
+from streamrt.backends.protocol import LEGACY_STREAM, UNKNOWN_STREAM
 
 __all__ = ["call"]
 
@@ -165,7 +166,7 @@ class _TorchCall(Foreign):
                 self._error = error
         if self._device.type == "cuda":
             for export in exports:  # The function kept these, and could use them on any stream.
-                export.stream = UNKNOWN_STREAM
+                export.consumer = UNKNOWN_STREAM
 
     @contextmanager
     def _thread_state(self, job: Job) -> Iterator[None]:
@@ -178,7 +179,7 @@ class _TorchCall(Foreign):
                 stack.enter_context(torch.cuda.device(index))
                 stream = (
                     torch.cuda.default_stream(index)
-                    if handle == 1
+                    if handle == LEGACY_STREAM
                     else torch.cuda.ExternalStream(handle, index)  # type: ignore[no-untyped-call]
                 )
                 if self._origin is not None and self._origin != stream:

@@ -12,21 +12,24 @@ from streamrt._model.extent import Extent
 from streamrt._model.layout import contiguous
 from streamrt._runtime import ambient, janitor, ordering
 from streamrt._runtime.failure import spoiler
+from streamrt._runtime.line import Line
+from streamrt._runtime.memory import when_finished
 from streamrt._runtime.regions import Lease, Region, lend
 from streamrt._runtime.signals import lock
 from streamrt._runtime.tensor import Tensor
+from streamrt.backends.protocol import LEGACY_STREAM, UNKNOWN_STREAM
 
 __all__ = ["Export", "device_label", "export", "refuse_tensor_wait"]
 
-UNKNOWN_STREAM = -1
-_LEGACY_STREAM = 1
-
 
 class Export:
-    """Keeps a region for a consumer, and then for the work that the consumer left on `stream`."""
+    """Keeps a region for a consumer, and then for the work that the consumer left on its stream.
 
-    def __init__(self, region: Region, stream: int | None) -> None:
-        self.stream = stream
+    That stream is a line if it is one of ours, and otherwise a handle.
+    """
+
+    def __init__(self, region: Region, consumer: Line | int | None) -> None:
+        self.consumer = consumer
         self._region = region
         self.lease: Lease = lend(region.allocation)
 
@@ -37,14 +40,20 @@ class Export:
         return capsules.make(region, label, self, versioned=versioned, read_only=read_only)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.stream is not None and not exiting():
-            janitor.later(partial(_release_after, self.stream, [self.lease]))
+        if self.consumer is not None and not exiting():
+            janitor.later(partial(_release_after, self.consumer, [self.lease]))
 
 
-def _release_after(stream: int, leases: list[Lease]) -> None:
+def _release_after(consumer: Line | int, leases: list[Lease]) -> None:
     device = leases[0].allocation.device
-    if not device._lost:
-        processor_of(device).after_consumer(stream, leases.clear)
+    if isinstance(consumer, Line):
+        with lock:  # Foreign work on it is inside blocks, which are commands like any other.
+            # Once a pooled line has retired, its queue may be under another.
+            lines = [consumer] if consumer in device._lines else device._lines
+            on_it = (line for line in lines if line.queue is consumer.queue)
+            when_finished([last for line in on_it for last in line.unfinished()[-1:]], leases.clear)
+    elif not device._lost:
+        processor_of(device).after_consumer(consumer, leases.clear)
 
 
 def device_label(region: Region) -> tuple[int, int]:
@@ -88,7 +97,7 @@ def export(
     with lock:
         region.device._check()
         _check_finished(region, stream)
-        lent = Export(region, stream)
+        lent = Export(region, external.own_line(region.device, stream) or stream)
     if copy:
         array = region.array().copy()
         extent = Extent(array.ctypes.data, contiguous(layout.dtype, layout.shape))
@@ -105,7 +114,7 @@ def _consumer_stream(stream: int | None, on_host: bool) -> int | None:
         if stream not in {None, UNKNOWN_STREAM}:
             raise ValueError(f"stream must be None for a tensor on the CPU, not {stream!r}")
         return None
-    stream = _LEGACY_STREAM if stream is None else operator.index(stream)
+    stream = LEGACY_STREAM if stream is None else operator.index(stream)
     if stream == 0 or stream < UNKNOWN_STREAM:
         raise ValueError(
             f"stream={stream} is not allowed in DLPack; pass 1 for the legacy default stream, "

@@ -10,6 +10,7 @@ from streamrt._model.site import Site, describe
 from streamrt._ops import checks
 from streamrt._runtime import ambient, loops, ordering, waiting
 from streamrt._runtime.command import Command
+from streamrt._runtime.device import Device
 from streamrt._runtime.failure import Failure, spoil, spoiler
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Ordering, Stamp
@@ -60,6 +61,8 @@ class External(Foreign):
     def __init__(self, site: Site, reads: Sequence[Region], writes: Sequence[Region]) -> None:
         super().__init__("external", site, reads, writes)
         self.entered = Signal()
+        self.wrapped = False
+        """Whether the stream is another library's, which may use it outside blocks too."""
 
     async def work(self, job: Job) -> None:
         """Stand still until the block is left."""
@@ -98,6 +101,7 @@ async def external(
             guessed = shared.within_reach(line)
             command = External(site, list(guessed), [r for r in guessed if r.layout.writable])
             command.inputs = written = []
+        command.wrapped = stream._wrapped
         job = enqueue(line, command)
         line.settled(job.stamp).subscribe(command.entered.fire)
     try:
@@ -172,6 +176,13 @@ def covers(region: Region, consumer: int | None) -> bool:
         if consumer == handle_of(stamp.line) and any(each.covers(region) for each in listed):
             return spoiler(region) is None
     return False
+
+
+def own_line(device: Device, consumer: int | None) -> Line | None:
+    """Return the line of a consumer's stream, if that is ours and lent by a block of this task."""
+    lines = (stamp.line for stamp, block in _open_blocks() if not block.wrapped)
+    lent = {handle_of(line): line for line in lines if line.device is device}
+    return lent.get(consumer) if consumer else None
 
 
 def handle(line: Line) -> int:

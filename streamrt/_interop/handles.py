@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from streamrt._runtime import ambient
 from streamrt._runtime import device as devices
 from streamrt._runtime.device import Device
-
-_LEGACY, _PER_THREAD = 1, 2
+from streamrt.backends.protocol import LEGACY_STREAM, PER_THREAD_STREAM
 
 
 class ForeignStream(NamedTuple):
@@ -38,8 +37,8 @@ def stream(x: Any) -> ForeignStream | None:
         handle = x
     else:
         return None
-    handle = int(handle) or _LEGACY
-    if handle in {_LEGACY, _PER_THREAD}:  # Every device has one of each.
+    handle = int(handle) or LEGACY_STREAM
+    if handle in {LEGACY_STREAM, PER_THREAD_STREAM}:  # Every device has one of each.
         return ForeignStream(handle, device_of(x))
     devices.device("cuda")
     from streamrt.backends.cuda import foreign

@@ -176,6 +176,9 @@ class Backend(Protocol):
 
 # The rest is optional: it is asked only of the "cuda" back end, whose streams others can use.
 
+UNKNOWN_STREAM, LEGACY_STREAM, PER_THREAD_STREAM = -1, 1, 2
+"""The handles that stand for no stream in DLPack, and for a device's two default streams."""
+
 
 class Watch(Protocol):
     """A wait for another library's work, which holds no thread."""

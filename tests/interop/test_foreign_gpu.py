@@ -241,6 +241,60 @@ async def test_exported_memory_outlives_the_consumers_work(other, argument):
     assert other.read(result) == [7] * COUNT
 
 
+@pytest.fixture
+def synchronisations(other, monkeypatch):
+    """The waits for a whole context, each of which would end another library's stream capture."""
+    seen, real = [], other.cu.cuCtxSynchronize
+    monkeypatch.setattr(other.cu, "cuCtxSynchronize", lambda: seen.append(None) or real())
+    return seen
+
+
+@pytest.mark.parametrize("later_loan", [False, True])
+async def test_an_export_to_our_own_stream_is_released_by_it(other, synchronisations, later_loan):
+    device, result, pool = srt.device(), other.array(), srt.StreamPool(1)
+    x = srt.full(COUNT, 7, "int32")
+    await x.wait()
+    if later_loan:
+        async with pool.acquire() as stream, stream.external(reads=[]):
+            capsule = x.__dlpack__(stream=stream.__cuda_stream__()[1])
+    async with pool.acquire() as stream:
+        async with stream.external(reads=[]):
+            theirs = other.device.create_stream(stream)
+            if not later_loan:
+                capsule = x.__dlpack__(stream=int(theirs.handle))
+            release = other.hold(theirs)
+            other.launch(theirs, "move", capsules.read(capsule).address, result)
+        held = allocated(device)
+        del x, capsule
+        await keeps_waiting(eventually, lambda: allocated(device) < held)
+        release()
+    await eventually(lambda: allocated(device) < held)
+    assert other.read(result) == [7] * COUNT
+    assert not synchronisations
+
+
+async def test_an_export_to_the_legacy_stream_waits_out_a_capture(
+    other, synchronisations, monkeypatch
+):
+    device, asked = srt.device(), []
+    x = srt.full(COUNT, 7, "int32")
+    await x.wait()
+    held = allocated(device)
+
+    def beside_a_blocking_streams_capture(stream):
+        asked.append(stream)
+        return other.cu.CUresult.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, None
+
+    with monkeypatch.context() as patch:
+        patch.setattr(other.cu, "cuStreamIsCapturing", beside_a_blocking_streams_capture)
+        address(x, 1)
+        del x
+        await eventually(lambda: len(asked) > 3 or synchronisations)
+        assert allocated(device) == held
+    await eventually(lambda: allocated(device) < held)
+    assert not synchronisations
+
+
 async def test_export_refuses_what_the_standard_forbids(other):
     x = srt.empty(2)
     for stream in (0, -2):

@@ -8,7 +8,7 @@ from streamrt._model.specs import Source, Spec
 from streamrt.backends.cuda import peers
 from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.events import Events
-from streamrt.backends.cuda.foreign import Consumers, EventWatch, StreamWatch, WrappedQueue
+from streamrt.backends.cuda.foreign import WrappedQueue
 from streamrt.backends.cuda.gpus import Gpu
 from streamrt.backends.cuda.graphs import Graphs
 from streamrt.backends.cuda.memory import Pinned, Pool
@@ -18,6 +18,7 @@ from streamrt.backends.cuda.plans import plan
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.queue import CudaQueue
 from streamrt.backends.cuda.runs import Run
+from streamrt.backends.cuda.watches import Consumers, EventWatch, StreamWatch
 from streamrt.backends.protocol import Callback
 
 
