@@ -25,6 +25,7 @@ from starlette.routing import Route
 import streamrt as srt
 
 MAX_BODY = 16 << 20
+MAX_CELLS = MAX_BODY // 8  # a plate waits for its stream as float64, whatever was sent
 MAX_TEMPERATURE = 1e300  # so that the sum of four stays finite
 CLIENT_LEFT = 499
 
@@ -73,6 +74,8 @@ def decode(body: io.BytesIO) -> np.ndarray:
         raise HTTPException(400, f"the body is not a .npy file: {error}") from None
     if plate.ndim != 2 or min(plate.shape) < 3 or plate.dtype.kind not in "iuf":
         raise HTTPException(400, "send a grid of real numbers that is at least 3 by 3")
+    if plate.size > MAX_CELLS:
+        raise HTTPException(413, f"the grid has more than {MAX_CELLS:,} cells")
     plate = plate.astype(np.float64)
     if not (np.abs(plate) <= MAX_TEMPERATURE).all():
         raise HTTPException(400, f"every temperature must be within ±{MAX_TEMPERATURE}")

@@ -3,6 +3,8 @@
 A deleter may be called on any thread, without the GIL, and while the interpreter exits, so none
 is written here. NumPy makes the capsules that go out, and we relabel them. One that comes in is
 kept as it is, and its own destructor calls the producer's deleter when we drop it.
+
+cuda.core's StridedMemoryView reads capsules too, but it is slow to import and absent on macOS.
 """
 
 import ctypes

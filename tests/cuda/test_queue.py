@@ -183,7 +183,7 @@ def test_the_threads_context_is_left_as_it_was(rig, second, foreign):
         queue.destroy()
         with pytest.raises(OutOfMemoryError):
             rig.allocate(rig.processor.capacity)
-        assert rig.processor.connect(second.processor) in {True, False}
+        rig.processor.connect(second.processor)
         assert rig.read(count) == 1
         assert int(call(cu.cuCtxGetCurrent)) == expected
 

@@ -129,6 +129,7 @@ async def test_bad_requests_are_named_and_a_good_one_is_answered(device):
             ("tolerance=0", npy(np.eye(3)), 400, "tolerance"),
             ("deadline=soon", npy(np.eye(3)), 400, "deadline"),
             ("", bytes((16 << 20) + 1), 413, "larger"),
+            ("", npy(np.zeros((2000, 2000), np.uint8)), 413, "cells"),
         ]:
             response = await client.post(f"/settle?{query}", content=body)
             assert response.status_code == status
