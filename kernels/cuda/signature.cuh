@@ -4,7 +4,8 @@
 // This comes before the user's source, whose macros may have any short name. The assertions come
 // after it, and so use only names that start with srt_.
 //
-// A kind is NumPy's, or 'B' bfloat16, 'c' plain char, 'e' enum, 'p' pointer, 's' structure, 'v' void.
+// A kind is NumPy's letter, or else 'B' for bfloat16, 'c' plain char, 'e' enum, 'p' pointer,
+// 's' structure or 'v' void.
 
 #pragma once
 
