@@ -1,5 +1,7 @@
 """The exceptions of streamrt. Bad arguments raise plain ValueError or TypeError instead."""
 
+import traceback
+
 
 class StreamrtError(Exception):
     """The base of every exception below."""
@@ -43,6 +45,13 @@ class NoDeviceError(StreamrtError, ValueError):
 
 class CaptureError(StreamrtError, ValueError):
     """Something that needs work to run was used inside `capture()`, where nothing does."""
+
+
+def summary(error: BaseException) -> str:
+    """Return the type and the message of an exception, as a traceback ends."""
+    # A SyntaxError begins with indented lines that only quote the source.
+    lines = traceback.format_exception_only(error)
+    return next(line for line in lines if not line.startswith(" ")).strip()
 
 
 # Tracebacks should show the names that users catch.

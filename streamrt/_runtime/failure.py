@@ -17,7 +17,7 @@ from weakref import WeakSet
 import numpy as np
 
 from streamrt._model.atlas import Atlas
-from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError
+from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError, summary
 from streamrt._model.extent import Extent
 from streamrt._model.remainder import Remainder
 from streamrt._model.site import Site, describe
@@ -59,8 +59,7 @@ class Failure:
     @classmethod
     def raised(cls, name: str, site: Site, cause: BaseException) -> "Failure":
         """Return the failure of a command that raised."""
-        reason = traceback.format_exception_only(cause)[0].strip()
-        return cls(name, site, f"failed: {reason}", cause)
+        return cls(name, site, f"failed: {summary(cause)}", cause)
 
     def __str__(self) -> str:
         return f"{self._name} at {describe(self._site)} {self._what}"

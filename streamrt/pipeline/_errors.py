@@ -1,8 +1,6 @@
 """The exceptions of pipelines."""
 
-import traceback
-
-from streamrt._model.errors import StreamrtError
+from streamrt._model.errors import StreamrtError, summary
 
 
 class StageError(StreamrtError):
@@ -10,10 +8,7 @@ class StageError(StreamrtError):
 
     def __init__(self, stage: str, item: int | None, cause: BaseException) -> None:
         where = "in its setup" if item is None else f"on item {item}"
-        # A SyntaxError begins with indented lines that only quote the source.
-        lines = traceback.format_exception_only(cause)
-        reason = next(line for line in lines if not line.startswith(" ")).strip()
-        super().__init__(f"stage {stage!r} failed {where}: {reason}")
+        super().__init__(f"stage {stage!r} failed {where}: {summary(cause)}")
         self.stage = stage
         self.item = item
         self.__cause__ = cause

@@ -34,6 +34,11 @@ def test_failure_spreads_with_the_data_and_no_further(device, peer, run):
     run(main)
 
 
+async def test_a_failure_gives_the_reason_of_a_syntax_error(device):
+    with pytest.raises(srt.StreamError, match=r"failed: SyntaxError: '\(' was never closed"):
+        await srt.current_stream().call(compile, "(", "text", "eval").wait()
+
+
 async def test_overwriting_mends_exactly_what_was_overwritten(device):
     x = await spoiled((4, 4))
     srt.copy(1, out=x[:, :2])
