@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from streamrt._model import dtypes
 from streamrt._model.dtypes import Scalar
 from streamrt._model.layout import Layout, ShapeLike, contiguous, resolve_shape
-from streamrt._model.site import Site, caller
+from streamrt._model.site import caller
 from streamrt._ops import checks
 from streamrt._ops.builder import Builder
 from streamrt._runtime import ambient, loops, submit, transfer, waiting
@@ -117,25 +117,20 @@ async def upload(
         # Fresh memory has no earlier work to wait for, so it can take the bytes right away.
         staged = Tensor(*device._pool.allocate(layout))
         await transfer.run_aside(device, Upload(site, staged._region, array))
-        return _deliver(staged, out, site)
+        if out is None:
+            transfer.deliver(ambient.current_stream(device)._line, staged._region, site)
+            return staged
+        builder = Builder("upload", device, None, site)
+        builder.map(out.dtype, [staged], [], [(0, out)])
+        builder.send()
+        return out
     if out is None and device._processor.host_addressable:
         out = Tensor(*device._pool.allocate(layout))
         np.copyto(out._region.array(), array)
-        _deliver(out, None, site)
+        transfer.deliver(ambient.current_stream(device)._line, out._region, site)
     else:
         out = Tensor(*device._pool.allocate(layout)) if out is None else out
         snapshot = np.array(array, layout.dtype, order="C")
         submit.send(ambient.target_for(device, None), Upload(site, out._region, snapshot))
     await loop.pause()
-    return out
-
-
-def _deliver(staged: Tensor, out: Tensor | None, site: Site) -> Tensor:
-    """Give bytes that are already on the device their place in the current stream's order."""
-    if out is None:
-        submit.send(ambient.target_for(staged.device, None), Upload(site, staged._region, None))
-        return staged
-    builder = Builder("upload", out.device, None, site)
-    builder.map(out.dtype, [staged], [], [(0, out)])
-    builder.send()
     return out

@@ -6,6 +6,8 @@ All calls are made under the runtime's lock, except those for waits. None may ra
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from streamrt._model.site import Site
+
 if TYPE_CHECKING:
     from streamrt._runtime.failure import Failure
     from streamrt._runtime.job import Job
@@ -34,14 +36,18 @@ class Observer(Protocol):
         """Get ready for a launch that needs no job, or return False to ask for one."""
 
     def launched(
-        self, stamp: "Stamp", plan: "Plan", reads: Sequence["Region"], writes: Sequence["Region"]
+        self,
+        stamp: "Stamp",
+        plan: "Plan | None",
+        reads: Sequence["Region"],
+        writes: Sequence["Region"],
     ) -> None:
-        """Note that launch."""
+        """Note that launch. With no plan, it is an upload that left the device nothing to do."""
 
     def enqueued(self, job: "Job", asked: int) -> Watch:
         """Note a job. The program asked for the first `asked` of its waits."""
 
-    def reading(self, region: "Region") -> bool:
+    def reading(self, region: "Region", site: Site) -> bool:
         """Note that the host copies a finished region, or return False to ask for a download."""
 
     def observed(self, line: "Line", position: int, by_program: bool) -> None:

@@ -9,6 +9,7 @@ from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
 from streamrt._runtime.failure import spoiler
 from streamrt._runtime.hostmem import SMALL, Array
+from streamrt._runtime.interrupts import protected
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line
 from streamrt._runtime.plan import copy_plan
@@ -97,6 +98,20 @@ def copy_across(target: Line | Recorder, source: Region, destination: Region, si
         submit.send(target, Transfer(site, source, destination))
 
 
+@protected
+def deliver(line: Line, region: Region, site: Site) -> None:
+    """Give an upload whose bytes are in a new tensor already its place in a line's order."""
+    with lock:
+        observer = tap.observer
+        clear = line.direct and ordering.claim(line, region, True)
+        if clear and (not observer or observer.launching(line)):
+            stamp = region.writes[line] = line.stamp("upload", site, line.ticket)
+            if observer:
+                observer.launched(stamp, None, (), (region,))
+        else:
+            submit.enqueue(line, Upload(site, region, None))
+
+
 async def run_aside(device: Device, command: Upload | Download) -> None:
     """Run a transfer on a line of its own, where it waits for nothing but its data."""
     await loops.running().raise_if_cancelled()
@@ -125,19 +140,19 @@ async def download(region: Region, array: Array, site: Site) -> None:
     if device._processor.host_addressable and array.nbytes <= SMALL:
         loop = loops.running()
         await loop.raise_if_cancelled()
-        if _copy_if_ready(region, array):
+        if _copy_if_ready(region, array, site):
             await loop.pause()
             return
     await run_aside(device, Download(site, region, array))
 
 
-def _copy_if_ready(region: Region, array: Array) -> bool:
+def _copy_if_ready(region: Region, array: Array, site: Site) -> bool:
     with lock:
         region.device._check()
         stamps = ordering.writers(region)
         if spoiler(region) or not all(stamp.done() for stamp in stamps):
             return False
-        if tap.observer and not tap.observer.reading(region):
+        if tap.observer and not tap.observer.reading(region, site):
             return False
         np.copyto(array, region.array())
         for stamp in stamps:

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import MutableMapping, Sequence
 from contextvars import Context
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -30,6 +31,9 @@ _NOTHING = Work[Region]("nothing", "opaque", None, (), ())
 def text(value: str) -> str:
     """Return text that JSON can hold, cut to a length that a log can."""
     return value[:MAX_TEXT].encode("utf-8", "backslashreplace").decode()
+
+
+_operator_name = lru_cache(256)(text)
 
 
 def plain(value: object, depth: int = 3) -> Any:
@@ -66,7 +70,7 @@ class Names:
         self._values = values
         self.root = f"{Path.cwd()}/"
         """What is cut from the front of file names."""
-        self._counters = {kind: itertools.count(1) for kind in rec.Line.__args__}
+        self._next = {kind: itertools.count(1).__next__ for kind in rec.Line.__args__}
         self._tasks: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._task_numbers = itertools.count(1)
         self._last_context: tuple[object, Context | None, rec.Context | None] = None, None, None
@@ -106,15 +110,16 @@ class Names:
             if len(cache) > _MAX_CACHED:
                 cache.clear()
 
-    def _next(self, kind: type) -> int:
-        return next(self._counters[kind])
-
     def stream(self, line: Line) -> int:
         """Return the number of a stream."""
         if number := self._streams.get(line):
             return number
         record = self.streams[line] = self.streams.get(line) or rec.Stream(
-            self._next(rec.Stream), text(line.name), str(line.device), line.ordering, line.internal
+            self._next[rec.Stream](),
+            text(line.name),
+            str(line.device),
+            line.ordering,
+            line.internal,
         )
         return self.restate_stream(line, record)
 
@@ -131,7 +136,7 @@ class Names:
         if found := self._sites.get(key):
             return found[0]
         file, _, line = describe(site).rpartition(":")
-        number = self._next(rec.Site)
+        number = self._next[rec.Site]()
         file = text(file.removeprefix(self.root).rpartition("/site-packages/")[2])
         self._out.append(rec.Site(number, file, int(line), text(code.co_qualname)))
         self._sites[key] = number, site
@@ -146,7 +151,7 @@ class Names:
         fields = {text(key): plain(bound[key]) for key in sorted(bound)}
         key = self._task(task), repr(fields)
         if (record := self._contexts.get(key)) is None:
-            record = self._contexts[key] = rec.Context(self._next(rec.Context), key[0], fields)
+            record = self._contexts[key] = rec.Context(self._next[rec.Context](), key[0], fields)
             self._out.append(record)
         self._last_context = task, variables, record
         return record
@@ -160,7 +165,7 @@ class Names:
         return self._tasks[task]
 
     def _layout(self, layout: Layout) -> int:
-        number = self._layouts[layout] = self._next(rec.Layout)
+        number = self._layouts[layout] = self._next[rec.Layout]()
         self._out.append(_layout_record(number, layout))
         return number
 
@@ -171,7 +176,7 @@ class Names:
             self._out.append(_layout_record(record.layout, whole.layout))
         else:
             record = self.allocations[allocation] = rec.Alloc(
-                self._next(rec.Alloc),
+                self._next[rec.Alloc](),
                 str(whole.device),
                 whole.end - whole.start,
                 self._layouts.get(whole.layout) or self._layout(whole.layout),
@@ -205,7 +210,7 @@ class Names:
     ) -> tuple[int, Sequence[int]]:
         """Return the number of a plan, and which of its words are scalars."""
         if (found := self._plans.get(plan)) is None:
-            record = plan_record(self._next(rec.Plan), plan, regions[:inputs], regions[inputs:])
+            record = plan_record(self._next[rec.Plan](), plan, regions[:inputs], regions[inputs:])
             if self._values and isinstance(spec := getattr(plan, "spec", None), Source):
                 record.kernel = self._kernel(spec)
             found = self._plans[plan] = record.id, record.scalars
@@ -215,7 +220,7 @@ class Names:
     def _kernel(self, spec: Source) -> int:
         key = spec.text, spec.name, spec.parameters
         if (number := self._kernels.get(key)) is None:
-            number = self._kernels[key] = self._next(rec.Kernel)
+            number = self._kernels[key] = self._next[rec.Kernel]()
             parameters = tuple((each.dtype.name, each.access) for each in spec.parameters)
             self._out.append(rec.Kernel(number, spec.name, spec.text, parameters))
         return number
@@ -223,7 +228,7 @@ class Names:
     def step(self, work: Work[Region]) -> rec.Step:
         """Return the fields that a command shares with the members of nets."""
         reads, writes = self.regions(work.reads), self.regions(work.writes)
-        step = rec.Step(text(work.op), work.kind, self.site(work.site), reads, writes)
+        step = rec.Step(_operator_name(work.op), work.kind, self.site(work.site), reads, writes)
         if work.plan is not None:
             step.plan, scalars = self.plan(work.plan, [*work.reads, *work.writes], len(reads))
             if self._values:  # a scalar is data too
@@ -236,6 +241,6 @@ class Names:
         first = members[0] if members else _NOTHING
         if (number := self._nets.get(first)) is None:
             steps = tuple(map(self.step, members))
-            number = self._nets[first] = self._next(rec.Net)
+            number = self._nets[first] = self._next[rec.Net]()
             self._out.append(rec.Net(number, steps))
         return number

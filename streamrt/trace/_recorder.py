@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from pathlib import Path
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
 from streamrt._model.errors import StreamrtError
-from streamrt._model.site import caller
+from streamrt._model.site import Site, caller
 from streamrt._runtime import tap
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
@@ -26,6 +26,7 @@ from streamrt.backends.protocol import Timestamp
 from streamrt.trace._describe import describe
 from streamrt.trace._ledger import Ledger
 from streamrt.trace._logfile import MIN_BYTES, LogFile
+from streamrt.trace._pace import Pace
 from streamrt.trace._reader import PathLike
 from streamrt.trace._scribe import Ending, Note, Scribe
 from streamrt.trace._values import Store, folder_of
@@ -36,9 +37,7 @@ MAX_BYTES_WITH_VALUES = 16 << 30
 MAX_NOTES = 1_000_000
 """How far the writer may fall behind, as on a disk that has stalled, before recording stops."""
 
-_BEHIND, _PAUSE_EVERY, _PAUSE = 8192, 64, 50e-6
-_PERIOD = 0.06
-_OVERDUE = 0.1
+_LOOK_EVERY = 64
 _BURST = 100e-6
 _CLOSING = 10.0
 """Seconds for which the end of a recording waits for the disk."""
@@ -61,8 +60,8 @@ class Recorder:
         self._position = -1
         self._last_variables: Context | None = None
         self._submitted = 0.0
-        self._overdue = monotonic() + _OVERDUE
-        self._ending = threading.Event()
+        self._pace = Pace()
+        self._look_at = _LOOK_EVERY
         self._failed = False
         self._thread = threading.Thread(target=self._serve, name="streamrt-trace", daemon=True)
         self._refuse_second()
@@ -100,7 +99,7 @@ class Recorder:
             tap.observer = None
         if self._store:
             self._store.closed = True
-        self._ending.set()
+        self._pace.end()
 
     def _give_up(self, error: Exception) -> None:
         self._detach()
@@ -116,9 +115,9 @@ class Recorder:
         scribe = self._scribe
         try:
             scribe.write(self._notes)
-            while not self._ending.wait(_PERIOD):
+            while self._pace.rest():
                 scribe.write(self._notes)
-                self._overdue = monotonic() + _OVERDUE
+                self._look_at = _LOOK_EVERY
                 self._synced.clear()
                 self._last_variables = None  # they may be all that keeps a stream open
             scribe.write(self._notes)
@@ -143,15 +142,16 @@ class Recorder:
 
     def _note(self, *note: Any) -> None:
         self._notes.append((*note, current_task(), self._variables()))
-        self._let_writer_catch_up()
+        if len(self._notes) >= self._look_at:
+            self._let_writer_catch_up()
 
     def _let_writer_catch_up(self) -> None:
-        # A busy event loop lets go of the GIL so briefly that the writer may never get it.
         behind = len(self._notes)
+        self._look_at = behind + _LOOK_EVERY
         if behind > MAX_NOTES:
             self._give_up(StreamrtError("the disk does not keep up"))
-        elif behind % _PAUSE_EVERY == 0 and (behind > _BEHIND or monotonic() > self._overdue):
-            sleep(_PAUSE)
+        else:
+            self._pace.hurry(behind)
 
     # The hooks. `tap.Observer` documents them.
 
@@ -167,7 +167,7 @@ class Recorder:
         return self._start is not None
 
     def launched(
-        self, stamp: Stamp, plan: Plan, reads: Sequence[Region], writes: Sequence[Region]
+        self, stamp: Stamp, plan: Plan | None, reads: Sequence[Region], writes: Sequence[Region]
     ) -> None:
         line = stamp.line
         end: Ending
@@ -185,7 +185,8 @@ class Recorder:
         )  # fmt: skip
         self._ledger.see(note[9:])
         self._notes.append(note)
-        self._let_writer_catch_up()
+        if len(self._notes) >= self._look_at:
+            self._let_writer_catch_up()
 
     def _variables(self) -> Context:
         """Return a copy of the context variables: the last one, if nothing has changed."""
@@ -208,10 +209,10 @@ class Recorder:
         self._note(Scribe.job, timer, work, job.waits, asked)
         return timer
 
-    def reading(self, region: Region) -> bool:
+    def reading(self, region: Region, site: Site) -> bool:
         if not self._store:
             self._ledger.see((region,))
-            self._note(Scribe.read, region, monotonic(), caller())
+            self._note(Scribe.read, region, monotonic(), site)
         return not self._store
 
     def observed(self, line: Line, position: int, by_program: bool) -> None:
@@ -222,6 +223,7 @@ class Recorder:
     def waiting(self, stamp: Stamp | None) -> int:
         number = next(self._waits)
         self._note(Scribe.wait, number, stamp, monotonic(), caller())
+        self._pace.invite()
         return number
 
     def woken(self, wait: int) -> None:

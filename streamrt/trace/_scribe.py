@@ -170,7 +170,7 @@ class Scribe:
     def launch(
         self,
         stamp: Stamp,
-        plan: Plan,
+        plan: Plan | None,
         submitted: float,
         start: Timestamp | None,
         end: Ending,
@@ -179,7 +179,7 @@ class Scribe:
         inputs: int,
         *regions: Region,
     ) -> None:
-        """Write a launch that needed no job. The first regions are its `inputs`."""
+        """Write a launch or an upload that needed no job. The first regions are its `inputs`."""
         names, line = self._names, stamp.line
         context, refs = names.context(task, variables), names.regions(regions)
         command = rec.Command(
@@ -188,11 +188,11 @@ class Scribe:
             names.stream(line),
             context.id,
             stamp.name,
-            "launch",
+            "launch" if plan else "upload",
             names.site(stamp.site),
             refs[:inputs],
             refs[inputs:],
-            names.plan(plan, regions, inputs)[0],
+            names.plan(plan, regions, inputs)[0] if plan else None,
         )
         # Most launches are over by the time that the writer hears of them.
         over = line not in self._pending and stamp.done() and not line.device._lost

@@ -1,5 +1,6 @@
 """What a recording holds, and how it survives kills, full disks, forks and its size cap."""
 
+import contextlib
 import gc
 import signal
 import threading
@@ -13,7 +14,8 @@ import trio
 
 import streamrt as srt
 from streamrt._runtime import tap
-from streamrt.trace import _recorder
+from streamrt.trace import _pace, _recorder
+from streamrt.trace._work import Work
 from tests.support import allocated, counter_loop, eventually, explode, python, run_python
 from tests.trace.tools import here, lines, recorded
 
@@ -64,6 +66,51 @@ def test_data_stays_out_unless_asked_for(device, log):
     assert [path.name for path in log.parent.iterdir()] == [log.name]
     for record in *lines(log, "command"), *lines(log, "done"):
         assert not {"scalars", "values"} & set(record)
+
+
+@pytest.mark.parametrize("held", [False, True])
+@pytest.mark.parametrize("count", [4, 1 << 17])
+def test_an_upload_takes_its_place_on_the_current_stream(device, log, count, held):
+    async def main():
+        async with srt.Stream(name="mine") as stream:
+            with srt.testing.hold(stream) if held else contextlib.nullcontext():
+                x = await srt.upload(np.ones(count))
+                y = srt.add(x[:4], 1, stream=device.default_stream)
+        return await y.numpy()
+
+    assert recorded(log, main, values=False).tolist() == [2] * 4
+    (mine,) = [each["id"] for each in lines(log, "stream") if each["name"] == "mine"]
+    commands = {(each["op"], each["stream"] == mine): each for each in lines(log, "command")}
+    upload, add = commands["upload", True], commands["add", False]
+    assert (upload["kind"], upload["writes"][0][0]) == ("upload", add["reads"][0][0])
+    assert add["added"] == [upload["id"]]
+    assert upload["id"] in [each["id"] for each in lines(log, "done")]
+    assert srt.trace.check(log).clean
+
+
+def test_polling_is_written_once(log):
+    with srt.trace.record(log):
+        srt.zeros(1, device="cpu")
+        events = [srt.Stream("cpu").record() for _ in range(2)]
+        while not all(event.query() for event in events * 1000):
+            pass
+    assert 2 <= len(lines(log, "sync")) < 100
+
+
+async def test_a_net_is_written_once_and_forgotten_when_it_goes(log):
+    def described():
+        return sum(isinstance(each, Work) and each.op == "subtract" for each in gc.get_objects())
+
+    x, before = srt.zeros(1, device="cpu"), described()
+    with srt.trace.record(log):
+        with srt.capture() as net:
+            srt.subtract(x, 1, out=x)
+        for launches in 1, 2:
+            await net.launch().wait()
+            await eventually(lambda count=launches: log.read_text().count('"kind":"net"') == count)
+        assert (len(lines(log, "net")), described()) == (1, before + 1)
+        del net
+        await eventually(lambda: described() <= before)
 
 
 def test_equal_inputs_are_stored_once(device, log):
@@ -337,8 +384,9 @@ def test_a_busy_event_loop_gives_way_to_the_writer(run, log, monkeypatch):
         await x.wait()
 
     monkeypatch.setattr(_recorder.Scribe, "write", write_in_turn)
-    for name, value in {"sleep": pause, "MAX_NOTES": 400, "_BEHIND": 100, "_PERIOD": 0}.items():
-        monkeypatch.setattr(_recorder, name, value)
+    monkeypatch.setattr(_recorder, "MAX_NOTES", 400)
+    for name, value in {"sleep": pause, "_BEHIND": 100, "_LATEST": 0}.items():
+        monkeypatch.setattr(_pace, name, value)
     with srt.trace.record(log):
         try:
             run(main)
@@ -406,7 +454,8 @@ def test_the_cap_keeps_the_newest_part_and_the_hang(log):
 
 def test_the_cap_counts_values_and_replay_names_what_is_gone(log, monkeypatch):
     # A writer that keeps up may start a part just in time for `total` to be stored again.
-    monkeypatch.setattr(_recorder, "_PERIOD", 3600)
+    for name in "_EARLIEST", "_LATEST":
+        monkeypatch.setattr(_pace, name, 3600)
 
     async def main():
         total = await srt.upload(np.zeros(1000, "int64"), "cpu")

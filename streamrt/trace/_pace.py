@@ -1,0 +1,54 @@
+"""When the writer of a recording takes its turn.
+
+It needs the GIL, so it costs the program least while the program waits for a device.
+"""
+
+from contextlib import suppress
+from math import inf
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+
+# Seconds from the start of a turn until the next may start, should start, and is late.
+_EARLIEST, _LATEST, _LATE = 0.08, 0.1, 0.12
+
+_BEHIND = 8192
+_PAUSE = 50e-6
+
+
+class Pace:
+    """The writer calls `rest`, and the program's threads call the others."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[None] = SimpleQueue()
+        self._ended = False
+        self._start_turn()
+
+    def _start_turn(self) -> None:
+        self._started = monotonic()
+        self._welcome_at = self._started + _EARLIEST
+
+    def rest(self) -> bool:
+        """Wait for the next turn, and return whether the recording goes on."""
+        if not self._ended:
+            with suppress(Empty):
+                self._calls.get(timeout=max(self._started + _LATEST - monotonic(), 0))
+        self._start_turn()
+        return not self._ended
+
+    def invite(self) -> None:
+        """Start the next turn now, if it is nearly due."""
+        if monotonic() > self._welcome_at:
+            self._welcome_at = inf
+            self._calls.put(None)
+
+    def hurry(self, behind: int) -> None:
+        """From a busy program, make room for a writer that has `behind` notes to write."""
+        self.invite()
+        # A busy event loop lets go of the GIL so briefly that the writer may never get it.
+        if behind > _BEHIND or monotonic() > self._started + _LATE:
+            sleep(_PAUSE)
+
+    def end(self) -> None:
+        """Let the writer finish."""
+        self._ended = True
+        self._calls.put(None)
