@@ -98,9 +98,9 @@ class CudaQueue:
         return self._submitted
 
     def _grow_scratch(self, nbytes: int) -> None:
-        self._free_scratch()
         mode = driver.allow_calls_during_capture()
         try:
+            self._free_scratch()
             pool = self._processor.pool.handle
             self._scratch = int(call(cu.cuMemAllocFromPoolAsync, nbytes, pool, self._stream))
         finally:
