@@ -1,6 +1,5 @@
-"""Devices: naming them, opening them, and what becomes of them in a fault, a fork or an exit."""
+"""Devices: naming them, opening them, and losing them to a fault."""
 
-import atexit
 import os
 import re
 import threading
@@ -11,9 +10,8 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, final
 
 from streamrt._model.errors import DeviceLostError, NoDeviceError, StreamrtError
 from streamrt._model.site import describe
-from streamrt._runtime import janitor
+from streamrt._runtime import janitor, process
 from streamrt._runtime.blocks import BlockCache
-from streamrt._runtime.failure import report_for_the_last_time
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.memory import Pool
 from streamrt._runtime.plan import Plan
@@ -182,8 +180,8 @@ class Device:
     def _open(self) -> "Device":
         self._check()
         if not self._opened:
-            if _forked:
-                raise DeviceLostError(_FORKED)
+            if process.refusal:  # before the lock, which a fork may have left held
+                raise DeviceLostError(process.refusal)
             with self._opening:
                 if not self._opened:
                     self._start(registry.lookup(self._type).open(self._index, self._lose))
@@ -232,8 +230,6 @@ def _pending_command(stamp: Stamp) -> PendingCommand:
 
 DeviceLike: TypeAlias = Device | str
 
-_known: dict[tuple[str, int], Device] = {}
-
 
 def device(spec: DeviceLike | None = None) -> Device:
     """Return the device named, such as "cuda:1" or "cpu".
@@ -261,7 +257,7 @@ def _named(spec: str) -> Device:
         raise NoDeviceError(f"{spec} is not available: {error}") from None
     if index >= count:
         raise NoDeviceError(f"there is no {spec}: this machine has {count} {device_type} device(s)")
-    return _known.setdefault((device_type, index), Device(device_type, index))
+    return process.devices.setdefault((device_type, index), Device(device_type, index))
 
 
 @cache
@@ -283,36 +279,3 @@ def devices(type: str | None = None) -> list[Device]:  # noqa: A002
     except UnavailableError:
         return []
     return [_named(f"{type}:{index}") for index in range(count)]
-
-
-_FORKED = (
-    "this process was forked after streamrt had opened a device, and a device's threads do not "
-    "survive a fork. Fork before the first use, or use the 'spawn' start method"
-)
-_forked = False
-
-
-def _after_fork() -> None:
-    global _forked
-    for each in _known.values():
-        if each._opened:
-            _forked = True
-            each._lost = _FORKED
-            for line in each._lines:
-                line.direct = False
-
-
-os.register_at_fork(after_in_child=_after_fork)
-
-
-@atexit.register
-def _shut_down() -> None:
-    report_for_the_last_time()
-    opened = [] if _forked else [each for each in _known.values() if each._opened]
-    with lock:
-        for each in opened:
-            each._lost = each._lost or f"{each} was shut down, because the interpreter is exiting"
-            for line in list(each._lines):
-                line.lose()
-    for device_type in {each.type for each in opened}:
-        registry.lookup(device_type).shutdown()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import inspect
 import itertools
 import os
@@ -148,6 +149,38 @@ print(trio.run(x.item))
     assert run_python(source) == (0, "refused\n" * 6 + "56\n", "")
 
 
+OPENING = """
+import atexit, threading
+inside, go_on = threading.Event(), threading.Event()
+atexit.register(lambda: print(device.status().error))  # It runs after streamrt's.
+
+import streamrt as srt
+from streamrt.backends import registry
+device = srt.device()
+backend = registry.lookup(device.type)
+
+def slowly(*args, real=backend.open):
+    inside.set()
+    go_on.wait()
+    return real(*args)
+
+backend.open = slowly
+threading.Thread(target=lambda: device.default_stream, daemon=True).start()
+inside.wait()
+atexit.register(go_on.set)
+"""
+
+
+def test_the_exit_waits_for_a_device_that_is_opening(device):
+    expected = f"{device} was shut down, because the interpreter is exiting\n"
+    assert run_python(OPENING) == (0, expected, "")
+
+
+def test_a_fork_while_a_device_is_opening_is_refused_in_the_child(device):
+    code, output, errors = run_python(f"{OPENING}{PRELUDE}{FORK}in_child(lambda: srt.zeros(1))")
+    assert (code, output.splitlines()[0], errors) == (0, "refused", "")
+
+
 def test_event_loops_in_turn_and_at_once_share_a_device(device):
     total, together = srt.zeros((), "int64"), threading.Barrier(4)
 
@@ -199,6 +232,15 @@ def test_a_blocking_wait_works_on_a_thread_that_inherited_a_tasks_context():
     assert anyio.run(main)
 
 
+@pytest.fixture
+def no_collections():
+    """Keep the finalisers of other tests' garbage out of this one."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("no_collections")
 def test_an_interrupt_at_any_point_of_an_enqueue_leaves_the_streams_working():
     x, streams = srt.zeros(4, "int64", device="cpu"), [srt.Stream("cpu") for _ in range(2)]
 
