@@ -28,11 +28,12 @@ from streamrt._ops.elementwise import copy
 from streamrt._runtime import ambient, loops, waiting
 from streamrt._runtime.call import callers
 from streamrt._runtime.device import Device
-from streamrt._runtime.failure import Failure, spoil
+from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Stamp
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock, offload
+from streamrt._runtime.stains import spoil
 from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor
 from streamrt.backends.protocol import LEGACY_STREAM, UNKNOWN_STREAM

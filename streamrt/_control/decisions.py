@@ -11,9 +11,10 @@ from streamrt._model.errors import LoopLimitError
 from streamrt._model.program import MAX_NESTING, Block, Branch, Loop, Outcome
 from streamrt._model.site import Site, describe
 from streamrt._runtime.command import Launch
-from streamrt._runtime.failure import FailedError, Failure, spoil, spoiler
+from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.job import Job, breathe
 from streamrt._runtime.staging import Mover
+from streamrt._runtime.stains import spoil, spoiler
 from streamrt._runtime.tensor import Tensor
 from streamrt._support import log
 from streamrt.backends.protocol import ProgramRefusedError

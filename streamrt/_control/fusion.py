@@ -16,10 +16,11 @@ from streamrt._model.layout import Shape
 from streamrt._model.planning import map_spec
 from streamrt._model.specs import MAX_OPERANDS, MAX_STEPS, Fold, Map, Reduce, Step, Store
 from streamrt._runtime.command import Command, Launch
-from streamrt._runtime.failure import Failure, spoiler
+from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job
 from streamrt._runtime.plan import Plan
 from streamrt._runtime.regions import Allocation, Region
+from streamrt._runtime.stains import spoiler
 
 _Value: TypeAlias = int
 """Inputs count down from -1 and steps up from 0, since the number of inputs is not yet known."""

@@ -8,10 +8,10 @@ from streamrt._control.net import Net
 from streamrt._model.atlas import Atlas
 from streamrt._model.program import Block, Branch, Invoke, Loop, Outcome, Program
 from streamrt._runtime.command import Command, Launch
-from streamrt._runtime.failure import cleanse
 from streamrt._runtime.job import Job
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import Signal
+from streamrt._runtime.stains import cleanse
 
 if TYPE_CHECKING:
     from streamrt._control.decisions import Decision

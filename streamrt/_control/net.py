@@ -12,9 +12,10 @@ from streamrt._model.site import caller
 from streamrt._runtime import ambient, loops
 from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
-from streamrt._runtime.failure import Failure, spoil
+from streamrt._runtime.failure import Failure
 from streamrt._runtime.regions import Allocation, Lease, Region
 from streamrt._runtime.signals import lock
+from streamrt._runtime.stains import spoil
 from streamrt._runtime.stream import Stream
 
 

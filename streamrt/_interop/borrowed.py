@@ -14,10 +14,11 @@ from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent
 from streamrt._runtime import janitor, ordering
 from streamrt._runtime.device import Device
-from streamrt._runtime.failure import Stain
+from streamrt._runtime.loans import find_loan
 from streamrt._runtime.memory import when_finished
-from streamrt._runtime.regions import Allocation, Lease, Region, find_loan
+from streamrt._runtime.regions import Allocation, Lease, Region
 from streamrt._runtime.signals import lock
+from streamrt._runtime.stains import Stain
 from streamrt._runtime.tensor import Tensor
 
 _GRACE = 1.0

@@ -11,11 +11,12 @@ from streamrt._ops import checks
 from streamrt._runtime import ambient, loops, ordering, waiting
 from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
-from streamrt._runtime.failure import Failure, spoil, spoiler
+from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Ordering, Stamp
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import Signal, lock
+from streamrt._runtime.stains import spoil, spoiler
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor

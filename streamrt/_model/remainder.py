@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamrt._model.extent import Extent, Runs
+from streamrt._model.extent import Extent
+from streamrt._model.runs import Runs
 
 _MANY_RUNS = 2048
 

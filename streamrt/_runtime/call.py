@@ -18,7 +18,8 @@ from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.hostmem import Array
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Stamp
-from streamrt._runtime.regions import Region, lend
+from streamrt._runtime.loans import lend
+from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import offload
 from streamrt._runtime.staging import Mover
 from streamrt._runtime.tensor import Tensor

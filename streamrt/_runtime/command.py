@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 from streamrt._model.errors import StreamrtError
 from streamrt._model.site import Site
-from streamrt._runtime.failure import FailedError, Failure, cleanse, spoil, spoiler
+from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.plan import Plan
 from streamrt._runtime.regions import Region
+from streamrt._runtime.stains import cleanse, spoil, spoiler
 
 if TYPE_CHECKING:
     from streamrt._runtime.job import Job

@@ -1,28 +1,19 @@
-"""Failures, and the memory that they spoil.
-
-Memory is marked as commands are submitted, not as they are enqueued: by then, all that a command
-depends on has either succeeded or failed.
-"""
+"""Why commands failed, and seeing that somebody hears of each failure."""
 
 import inspect
 import os
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import numpy as np
 
-from streamrt._model.atlas import Atlas
 from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError, summary
-from streamrt._model.extent import Extent
-from streamrt._model.remainder import Remainder
 from streamrt._model.site import Site, describe
 from streamrt._runtime import janitor
-from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._support import log
 
@@ -152,53 +143,3 @@ class FailedError(Exception):
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
-
-
-class Stain(Extent):
-    """Spoiled bytes: a region, or what is `left` of it after part was overwritten."""
-
-    __slots__ = ("failure", "left")
-
-    def __init__(self, region: Region, failure: Failure) -> None:
-        super().__init__(region.address, region.layout)
-        self.failure = failure
-        self.left: Remainder | None = None
-
-
-def spoiler(*regions: Region) -> Failure | None:
-    """Return a failure that has spoiled some byte of these regions."""
-    for region in regions:
-        if stains := region.allocation.stains:
-            for stain in stains.overlapping(region):
-                if stain.left is None or region.covers(stain) or stain.left.meets(region):
-                    return stain.failure
-    return None
-
-
-def spoil(regions: Iterable[Region], failure: Failure) -> None:
-    """Mark regions as holding no result."""
-    for region in regions:
-        allocation = region.allocation
-        if allocation.stains is None:
-            allocation.stains = Atlas()
-        for stain in allocation.stains.overlapping(region):
-            if region.covers(stain):
-                allocation.stains.remove(stain)
-        if region.layout.size:
-            allocation.stains.add(Stain(region, failure))
-        for neighbour in region.neighbours():
-            neighbour.may_read = neighbour.may_write = None
-
-
-def cleanse(regions: Iterable[Region]) -> None:
-    """Mark regions as overwritten."""
-    for region in regions:
-        if stains := region.allocation.stains:
-            for stain in stains.overlapping(region):
-                if not region.covers(stain):
-                    if stain.left is None:
-                        stain.left = Remainder(stain)
-                    stain.left.remove(region)
-                    if stain.left:
-                        continue
-                stains.remove(stain)

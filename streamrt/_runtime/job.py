@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 from streamrt._model.layout import Layout
 from streamrt._model.site import caller
 from streamrt._runtime.command import Command
-from streamrt._runtime.failure import FailedError, Failure, spoil
+from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.lane import Lane
 from streamrt._runtime.line import Stamp
 from streamrt._runtime.regions import Lease, Region
 from streamrt._runtime.signals import Signal, first_of, lock
+from streamrt._runtime.stains import spoil
 from streamrt._support.threads import Workers
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from streamrt._model.atlas import Atlas
 from streamrt._model.errors import RaceError
 from streamrt._model.site import describe
 from streamrt._runtime import tap
-from streamrt._runtime.failure import spoiler
 from streamrt._runtime.regions import Allocation, Region
+from streamrt._runtime.stains import spoiler
 
 if TYPE_CHECKING:
     from streamrt._runtime.command import Command

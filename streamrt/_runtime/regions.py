@@ -1,8 +1,6 @@
 """Allocations, the regions of them that tensors view, and who touched each region last."""
 
 import sys
-import weakref
-from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,9 +11,9 @@ from streamrt._runtime.interrupts import protected
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
-    from streamrt._runtime.failure import Stain
     from streamrt._runtime.line import Line, Stamp
     from streamrt._runtime.plan import Plan
+    from streamrt._runtime.stains import Stain
 
 
 class Region(Extent):
@@ -130,41 +128,3 @@ class Lease:
         # Late in the exit, modules have lost their globals, and nothing needs giving back.
         if not exiting():
             self.allocation.keeper.drop(self.allocation)
-
-
-class _Loan(Extent):
-    """An allocation of which the address has been given out, for as long as a lease lasts."""
-
-    __slots__ = ("lease",)
-
-    def __init__(self, whole: Region, lease: Lease) -> None:
-        super().__init__(whole.address, whole.layout)
-        note = _returned.append  # looked up now, since the lease may outlive this module
-        self.lease = weakref.ref(lease, lambda _: note(self))
-
-
-_loans: Atlas[_Loan] = Atlas()
-_returned: deque[_Loan] = deque()
-
-
-def lend(allocation: Allocation) -> Lease:
-    """Return a lease for an array that leaves streamrt, by which `find_loan` will know it again.
-
-    As for any lease, call it under the lock and while another is alive.
-    """
-    whole = allocation.whole
-    if not (whole and whole.layout.size and allocation.keeper is allocation.device._pool):
-        return Lease(allocation)
-    if not (lease := find_loan(whole)):
-        _loans.add(_Loan(whole, lease := Lease(allocation)))
-    return lease
-
-
-def find_loan(extent: Extent) -> Lease | None:
-    """Return a lease on the lent allocation that holds some bytes. Call it under the lock."""
-    while _returned:
-        _loans.remove(_returned.popleft())
-    for loan in _loans.overlapping(extent):
-        if loan.covers(extent) and (lease := loan.lease()):
-            return lease
-    return None

@@ -7,7 +7,6 @@ from streamrt._runtime import loops, ordering, submit, tap, waiting
 from streamrt._runtime.ambient import refuse_in_capture
 from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
-from streamrt._runtime.failure import spoiler
 from streamrt._runtime.hostmem import SMALL, Array
 from streamrt._runtime.interrupts import protected
 from streamrt._runtime.job import Job
@@ -16,6 +15,7 @@ from streamrt._runtime.plan import copy_plan
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.staging import Mover, copy_within, gather, landing_for
+from streamrt._runtime.stains import spoiler
 from streamrt._runtime.submit import Recorder
 
 

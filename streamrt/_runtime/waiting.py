@@ -9,11 +9,12 @@ from typing import TypeVar
 from streamrt._model.site import caller, on_behalf_of
 from streamrt._runtime import loops, ordering, tap
 from streamrt._runtime.ambient import refuse_in_capture
-from streamrt._runtime.failure import Failure, spoiler
+from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import Errand, Signal, lock
+from streamrt._runtime.stains import spoiler
 from streamrt._support.threads import Workers
 
 T = TypeVar("T")

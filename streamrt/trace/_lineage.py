@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from streamrt._model.atlas import Atlas
-from streamrt.trace._work import Coverage, View, Work
+from streamrt.trace._coverage import Coverage
+from streamrt.trace._work import View, Work
 
 
 class _Write(View):

@@ -18,7 +18,8 @@ from streamrt.trace import _tolerance as tolerance
 from streamrt.trace import _values as stored
 from streamrt.trace._findings import Difference, Missing, Nan, ReplayReport
 from streamrt.trace._interpreter import GoneError, Interpreter, RoundsError, stand_in
-from streamrt.trace._machine import OPERATORS, Machine
+from streamrt.trace._machine import Machine
+from streamrt.trace._operators import OPERATORS
 from streamrt.trace._reader import Progress
 from streamrt.trace._recording import Failed, Recording
 from streamrt.trace._text import printable

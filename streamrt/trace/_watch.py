@@ -9,19 +9,22 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from streamrt._runtime.command import Launch
-from streamrt._runtime.failure import Failure, spoiler
+from streamrt._runtime.failure import Failure
 from streamrt._runtime.hostmem import Array
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line
-from streamrt._runtime.regions import Allocation, Region, find_loan
+from streamrt._runtime.loans import find_loan
+from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import offload
 from streamrt._runtime.staging import Mover
+from streamrt._runtime.stains import spoiler
 from streamrt._support.threads import Workers
 from streamrt.backends.protocol import Timestamp
 from streamrt.trace import _records as rec
+from streamrt.trace._coverage import Coverage
 from streamrt.trace._describe import has_inexact_or_foreign_part, is_foreign
 from streamrt.trace._values import Store, digest, unrepeated
-from streamrt.trace._work import Coverage, Work
+from streamrt.trace._work import Work
 
 T = TypeVar("T")
 

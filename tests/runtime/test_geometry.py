@@ -9,9 +9,10 @@ from hypothesis.extra import numpy as hnp
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.dtypes import resolve
-from streamrt._model.extent import Extent, Runs
+from streamrt._model.extent import Extent
 from streamrt._model.layout import contiguous, strided
 from streamrt._model.remainder import Remainder
+from streamrt._model.runs import Runs
 
 INT16 = resolve("int16")
 MANY = settings(max_examples=300)

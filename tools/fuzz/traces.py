@@ -17,7 +17,7 @@ from xml.etree import ElementTree
 
 import streamrt as srt
 from streamrt.cli import trace_text
-from streamrt.trace._machine import OPERATORS
+from streamrt.trace._operators import OPERATORS
 from streamrt.trace._reader import DTYPES
 from tools.fuzz import campaign
 
