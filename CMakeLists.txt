@@ -8,6 +8,8 @@ set(SRT_SANITIZE "" CACHE STRING "Build the stress test with these sanitizers, n
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+# There are no modules, and looking for them takes a tool that Clang's packages often leave out.
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
