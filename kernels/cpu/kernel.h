@@ -36,7 +36,14 @@ public:
     int64 state_size = 0;
 
     // Do a whole launch on this thread.
-    virtual void run(const uint64* words) const;
+    virtual void run(const uint64* words) const {
+        uint64 few[max_operands];
+        std::vector<uint64> many(state_size > max_operands ? state_size : 0);
+        uint64* state = many.empty() ? few : many.data();
+        begin(state);
+        run_items(words, state, 0, items);
+        finish(words, state);
+    }
 
     // Work out once what `run` would work out each time, if that leaves a single call. The call
     // refers to this kernel and to the words.

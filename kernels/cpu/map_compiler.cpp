@@ -1,17 +1,11 @@
-// Turning the steps of a Map into calls of row functions.
+// The first pass over a Map: turning its steps into calls of row functions.
 
 #include <algorithm>
-#include <cstdlib>
 
-#include "map_plan.h"
+#include "map_draft.h"
 
 namespace srt::cpu {
 namespace {
-
-// "any" is the maximum of truth values, and "all" their minimum.
-Reduction plain(Reduction op) {
-    return op == Reduction::any ? Reduction::max : op == Reduction::all ? Reduction::min : op;
-}
 
 // Return the same operator in terms of "less", turning its sources round if need be.
 Op without_greater(Op op, std::vector<int>& sources) {
@@ -20,8 +14,6 @@ Op without_greater(Op op, std::vector<int>& sources) {
     return op == Op::greater ? Op::less : Op::less_equal;
 }
 
-// Works in two passes. The first emits calls on *places*, which are the operands and then as many
-// temporaries as it likes. The second lets temporaries that are never live together share a slot.
 class Compiler {
 public:
     Compiler(const InstructionSet& isa, const MapSpec& spec, const Geometry& geometry,
@@ -39,7 +31,7 @@ public:
         }
     }
 
-    Listing compile() {
+    Draft draft() {
         for (int value = 0; value < int(where_.size()); ++value) {
             if (value >= inputs_) where_[value] = compute(value);
             // Folds come early, to free their temporaries.
@@ -48,49 +40,16 @@ public:
             }
         }
         store_all();
-        drop_unneeded();
-        find_hazards();
-        assign_slots();
-        return std::move(listing_);
+        return {std::move(places_), std::move(calls_)};
     }
 
 private:
+    using Kind = Call::Kind;
     static constexpr int nowhere = -1;
-
-    struct Place {
-        DType dtype;
-        bool uniform = false;
-        uint64 outputs = 0;
-        int last_read = -1;
-        int slot = -1;
-    };
-
-    enum class Kind { move, repeatable, other };
-
-    struct Call {
-        RowFunction function;
-        Kind kind;
-        int result;
-        std::vector<int> sources;
-    };
 
     const Output& output_of(int operand) const { return spec_.outputs[operand - inputs_]; }
     int size_at(int place) const { return size_of(places_[place].dtype); }
-    bool single() const { return geometry_.columns.length == 1; }
-
-    // Whether row functions can use an operand where it lies.
-    bool contiguous(int operand) const {
-        const int64 size = size_at(operand);
-        return single() || (geometry_.columns.strides[operand] == size &&
-                            (!geometry_.flat ||
-                             geometry_.rows.strides[operand] == size * geometry_.columns.length));
-    }
-
-    template <class Test> bool every_axis(Test test) const {
-        return test(geometry_.columns.strides) && test(geometry_.rows.strides) &&
-               std::all_of(geometry_.outer.begin(), geometry_.outer.end(),
-                           [&](const Axis& axis) { return test(axis.strides); });
-    }
+    bool contiguous(int operand) const { return geometry_.contiguous(operand, size_at(operand)); }
 
     int temporary(DType dtype) {
         places_.push_back({dtype});
@@ -111,7 +70,8 @@ private:
         if (place != nowhere) return place;
         if (contiguous(value)) return place = value;
         place = move(temporary(places_[value].dtype), value);
-        places_[place].uniform = every_axis([=](const Extents& s) { return s[value] == 0; });
+        places_[place].uniform =
+            geometry_.every_axis([=](const Extents& s) { return s[value] == 0; });
         return place;
     }
 
@@ -218,8 +178,8 @@ private:
 
     void store_all() {
         std::vector<std::pair<int, int>> pending;
-        const auto count = std::count_if(spec_.outputs.begin(), spec_.outputs.end(),
-                                         [](const Output& output) { return !output.fold; });
+        const auto count =
+            std::ranges::count_if(spec_.outputs, [](const Output& output) { return !output.fold; });
         for (int operand = inputs_; operand < operands_; ++operand) {
             const Output& output = output_of(operand);
             if (output.fold || where_[output.value] == operand) continue;
@@ -241,100 +201,11 @@ private:
         for (const auto& [operand, source] : pending) {
             const bool long_rows = geometry_.columns.length * size_at(operand) >= 16 * cache_line;
             if (stores_ == Stores::streaming && long_rows && contiguous(operand)) {
-                emit(isa_.stream(size_at(operand)), Kind::move, operand, {source});
-                listing_.streams = true;
+                emit(isa_.stream(size_at(operand)), Kind::stream, operand, {source});
             } else {
                 move(operand, source);
             }
         }
-    }
-
-    void drop_unneeded() {
-        for (int operand = inputs_; operand < operands_; ++operand) {
-            places_[operand].outputs = 1ull << operand;
-        }
-        for (auto call = calls_.rbegin(); call != calls_.rend(); ++call) {
-            for (int source : call->sources)
-                places_[source].outputs |= places_[call->result].outputs;
-        }
-        std::erase_if(calls_, [&](const Call& call) { return places_[call.result].outputs == 0; });
-        for (int index = 0; index < int(calls_.size()); ++index) {
-            for (int source : calls_[index].sources) places_[source].last_read = index;
-        }
-    }
-
-    void find_hazards() {
-        const bool overlapping_tails =
-            geometry_.flat || (!single() && geometry_.columns.length % isa_.vector_bytes != 0);
-        for (int index = 0; index < int(calls_.size()); ++index) {
-            const int output = calls_[index].result;
-            if (output >= operands_) continue;
-            // The accumulator of a fold is written at the very end.
-            if (output_of(output).fold) continue;
-            const bool safe_in_place = calls_[index].kind != Kind::other || !overlapping_tails;
-            for (int input = 0; input < inputs_; ++input) {
-                if (spec_.inputs[input].strides && size_at(input) == size_at(output) &&
-                    places_[input].last_read >= index + safe_in_place &&
-                    every_axis([=](const Extents& s) { return s[input] == s[output]; })) {
-                    listing_.hazards.emplace_back(input, output);
-                }
-            }
-        }
-    }
-
-    int take_slot(const Place& place, std::vector<int>& unused) {
-        const int size = size_of(place.dtype);
-        const auto fits = std::find_if(unused.begin(), unused.end(), [&](int slot) {
-            return !place.uniform && listing_.temporaries[slot - operands_].size == size;
-        });
-        if (fits != unused.end()) {
-            const int slot = *fits;
-            unused.erase(fits);
-            return slot;
-        }
-        listing_.temporaries.push_back({size, place.uniform});
-        const int slot = operands_ + int(listing_.temporaries.size()) - 1;
-        require(slot <= 255, "a map has too many values alive at once");
-        return slot;
-    }
-
-    void assign_slots() {
-        for (int operand = 0; operand < operands_; ++operand) places_[operand].slot = operand;
-        std::vector<int> unused;
-        for (int index = 0; index < int(calls_.size()); ++index) {
-            const Call& call = calls_[index];
-            Place& result = places_[call.result];
-            if (result.slot < 0) result.slot = take_slot(result, unused);
-            const bool flat = geometry_.flat && call.kind != Kind::move;
-            Instruction instruction{call.function, {uint8(result.slot)}, flat, result.outputs};
-            for (size_t i = 0; i < call.sources.size(); ++i) {
-                Place& source = places_[call.sources[i]];
-                instruction.args[i + 1] = uint8(source.slot);
-                if (source.slot >= operands_ && !source.uniform && source.last_read == index) {
-                    unused.push_back(source.slot);
-                    source.last_read = -1;
-                }
-            }
-            (result.uniform ? listing_.once : listing_.each_tile).push_back(instruction);
-            if (!result.uniform) listing_.cost += cost_of(call);
-        }
-    }
-
-    double cost_of(const Call& call) const {
-        const int source = call.sources[0];
-        const double vectors =
-            double(std::max(size_at(call.result), size_at(source))) / isa_.vector_bytes;
-        if (call.kind != Kind::move) {
-            const bool halves = size_at(source) == 2 && places_[source].dtype >= DType::float16;
-            return vectors * (halves ? 3 : 0.5);
-        }
-        double cost = 0;
-        for (int place : {call.result, source}) {
-            if (place >= operands_ || contiguous(place)) continue;
-            const int64 step = std::abs(geometry_.columns.strides[place]);
-            cost += step == 0 ? 0 : step < cache_line || geometry_.transposed ? 0.3 : 2;
-        }
-        return cost;
     }
 
     const InstructionSet& isa_;
@@ -345,26 +216,13 @@ private:
     std::vector<int> where_;  // The place of each value.
     std::vector<Place> places_;
     std::vector<Call> calls_;
-    Listing listing_;
 };
 
 }  // namespace
 
 Listing compile(const InstructionSet& isa, const MapSpec& spec, const Geometry& geometry,
                 Stores stores) {
-    return Compiler(isa, spec, geometry, stores).compile();
-}
-
-std::vector<Accumulator> accumulators(const InstructionSet& isa, const MapSpec& spec) {
-    std::vector<Accumulator> found;
-    for (size_t i = 0; i < spec.outputs.size(); ++i) {
-        const Output& output = spec.outputs[i];
-        if (!output.fold) continue;
-        const Reducer merge = isa.reducer(plain(*output.fold), output.dtype, output.dtype);
-        found.push_back({int(spec.inputs.size() + i), size_of(output.dtype), merge, {}});
-        if (output.dtype == DType::boolean) found.back().decided = !merge.identity;
-    }
-    return found;
+    return assemble(isa, spec, geometry, Compiler(isa, spec, geometry, stores).draft());
 }
 
 }  // namespace srt::cpu

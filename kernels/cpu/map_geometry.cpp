@@ -1,4 +1,4 @@
-// Choosing the two dimensions of a Map that its tiles span.
+// Choosing the two dimensions of a Map that its tiles span, and the size of a tile.
 
 #include <algorithm>
 #include <cstdlib>
@@ -79,6 +79,24 @@ Geometry arrange(const InstructionSet& isa, const MapSpec& spec) {
     geometry.rows = take(axes, rows);
     geometry.flat = geometry.columns.length * smallest_size(spec) < isa.vector_bytes;
     return geometry;
+}
+
+Tiling cut(const Geometry& geometry, int64 area) {
+    const int64 width = geometry.columns.length, height = geometry.rows.length;
+    Tiling tile;
+    tile.width = std::min(width, area);
+    if (geometry.transposed && !geometry.flat) {
+        const int64 widest = area / std::min<int64>(height, 64) / least_tile * least_tile;
+        tile.width = std::min(width, std::max(widest, least_tile));
+    }
+    tile.scratch_width = geometry.flat ? tile.width : round_up(tile.width, least_tile);
+    tile.height = std::clamp<int64>(area / tile.scratch_width, 1, height);
+    tile.scratch_area = round_up(tile.scratch_width * tile.height, least_tile);
+
+    tile.item_height = tile.width == width ? 1 : tile.height;
+    tile.items_across = divide_up(width, tile.width);
+    tile.items_per_plane = tile.items_across * divide_up(height, tile.item_height);
+    return tile;
 }
 
 }  // namespace srt::cpu

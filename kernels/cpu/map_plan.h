@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
 #include "kernel.h"
@@ -16,12 +17,34 @@ struct Axis {
 
 // The shape, seen as a stack of planes.
 struct Geometry {
+    // Whether row functions can use an operand where it lies.
+    bool contiguous(int operand, int64 size) const {
+        return columns.length == 1 || (columns.strides[operand] == size &&
+                                       (!flat || rows.strides[operand] == size * columns.length));
+    }
+
+    template <class Test> bool every_axis(Test test) const {
+        return test(columns.strides) && test(rows.strides) &&
+               std::ranges::all_of(outer, test, &Axis::strides);
+    }
+
     std::vector<Axis> outer;
     Axis rows, columns;
     // Some operand runs down the rows, so tiles should be square.
     bool transposed;
     // Rows are shorter than a vector, so a tile is packed and computed as one long row.
     bool flat;
+};
+
+constexpr int64 least_tile = 64;
+
+// How each plane is cut. An item is one row if tiles span whole rows, and otherwise one tile.
+// Single rows let two kernels over the same shape split it at the same place, so each core finds
+// its rows in its own cache.
+struct Tiling {
+    int64 width, height;
+    int64 scratch_width, scratch_area;  // Of a temporary, which is padded to whole cache lines.
+    int64 item_height, items_across, items_per_plane;
 };
 
 struct Instruction {
@@ -51,14 +74,6 @@ struct Listing {
     double cost = 0;
 };
 
-struct Accumulator {
-    int operand;
-    int size;
-    Reducer merge;
-    // For bool, a value that no further element can change.
-    std::optional<uint64> decided;
-};
-
 enum class Stores {
     direct,     // Results go straight to their outputs where the layout allows.
     deferred,   // They wait in temporaries until all inputs have been read, so there is no hazard.
@@ -66,12 +81,8 @@ enum class Stores {
 };
 
 Geometry arrange(const InstructionSet&, const MapSpec&);
+// Cut planes into tiles of at most `area` elements, a multiple of `least_tile`.
+Tiling cut(const Geometry&, int64 area);
 Listing compile(const InstructionSet&, const MapSpec&, const Geometry&, Stores);
-std::vector<Accumulator> accumulators(const InstructionSet&, const MapSpec&);
-
-inline DType dtype_of(const MapSpec& spec, int value) {
-    const int inputs = int(spec.inputs.size());
-    return value < inputs ? spec.inputs[value].dtype : spec.steps[value - inputs].dtype;
-}
 
 }  // namespace srt::cpu

@@ -48,4 +48,19 @@ struct ReduceSpec {
     std::vector<Extents> output_strides;
 };
 
+// These throw std::invalid_argument for a spec that makes no sense.
+void check(const MapSpec&);
+void check(const ReduceSpec&);
+
+inline DType dtype_of(const MapSpec& spec, int value) {
+    const int inputs = int(spec.inputs.size());
+    return value < inputs ? spec.inputs[value].dtype : spec.steps[value - inputs].dtype;
+}
+
+// Return which of min, max and sum gives the first output. Over truth values, "any" is a maximum.
+inline Reduction plain(Reduction op) {
+    using enum Reduction;
+    return op == sum || op == mean ? sum : op == max || op == any ? max : min;
+}
+
 }  // namespace srt::cpu

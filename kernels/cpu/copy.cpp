@@ -1,20 +1,11 @@
-// Running a kernel whole, and the simplest kernel: a copy of bytes.
-
-#include "kernel.h"
+// The simplest kernel: a copy of bytes.
 
 #include <algorithm>
 #include <cstring>
 
-namespace srt::cpu {
+#include "kernel.h"
 
-void Kernel::run(const uint64* words) const {
-    uint64 few[max_operands];
-    std::vector<uint64> many(state_size > max_operands ? state_size : 0);
-    uint64* state = many.empty() ? few : many.data();
-    begin(state);
-    run_items(words, state, 0, items);
-    finish(words, state);
-}
+namespace srt::cpu {
 
 namespace {
 
