@@ -1,8 +1,11 @@
 """Drive the CPU back end through its protocol, on the memory of NumPy arrays."""
 
 import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import Future
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -37,6 +40,20 @@ def start(queue, program):
     """Return a run and a future of its outcome."""
     outcome = Future()
     return queue.run(program, outcome.set_result), outcome
+
+
+def run_script(source, threads):
+    """Return what a new process prints. It must end well and without a complaint."""
+    finished = subprocess.run(
+        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", source],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"STREAMRT_THREADS": str(threads)},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert (finished.returncode, finished.stderr) == (0, "")
+    return finished.stdout
 
 
 class Rig:

@@ -1,11 +1,12 @@
 import ctypes
+import sys
 
 import pytest
 
 from streamrt._model.errors import OutOfMemoryError
 from streamrt.backends import cpu
 from streamrt.backends.cpu import _machine
-from tests.cpu.rig import Rig
+from tests.cpu.rig import Rig, run_script
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/pod/box\n",
@@ -42,6 +43,27 @@ def test_a_bad_setting_is_named(name, value, monkeypatch):
     monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=name):
         cpu.create()
+
+
+NO_ROOM_FOR_STACKS = """
+import resource, threading
+from pathlib import Path
+from streamrt import StreamrtError
+from streamrt.backends import cpu
+used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + 2**28, used + 2**28))
+try:
+    cpu.create().open(0, print)
+except StreamrtError as error:
+    print(threading.active_count(), error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_threads_that_cannot_start_name_the_remedy():
+    left, message = run_script(NO_ROOM_FOR_STACKS, threads=1024).split(maxsplit=1)
+    assert left == "1"
+    assert "set STREAMRT_THREADS lower" in message
 
 
 @pytest.mark.parametrize("nbytes", [1, 1000, 2**21 - 1, 2**21, 5_000_001])

@@ -215,6 +215,28 @@ def test_outputs_too_large_for_the_cache(isa_rig):
     assert_same(isa_rig.apply("subtract", x, x, np.int32(1)), np.arange(-1, len(x) - 1, dtype="i4"))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_chain_streams_several_outputs_with_padded_rows(isa_rig, in_place):
+    x = np.arange(1030 * 2051, dtype=np.int64).reshape(1030, 2051)[:, 1:-1]
+    padded, below, total = (
+        np.zeros((1030, 2053), np.int64),
+        np.zeros(x.shape, bool),
+        np.zeros(1, "i8"),
+    )
+    out, five = x if in_place else padded[:, 3:-1], np.int64(5)
+    product = x * 5
+    expected = product < x[0] * 4000
+    bound = np.broadcast_to(x[0] * 4000, x.shape)
+    steps = (Step("multiply", (0, 1), dtypes.INT64), Step("less", (3, 2), dtypes.BOOL))
+    outputs = (Store(3, out.strides), Store(4, below.strides), Fold(4, "sum", dtypes.INT64))
+    spec = Map(x.shape, tuple(map(describe, (x, five, bound))), steps, outputs)
+    isa_rig.run(spec, x, five, bound, out, below, total)
+    assert_same(out, product)
+    assert_same(below, expected)
+    assert total[0] == expected.sum()
+    assert not padded[:, [0, 1, 2, -1]].any()
+
+
 def test_the_most_operands_and_steps(isa_rig):
     inputs = [np.arange(2000.0)[::2] * number for number in range(62)]
     inputs = [np.repeat(values, 2)[::2] for values in inputs]

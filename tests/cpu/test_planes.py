@@ -27,3 +27,15 @@ def test_pack_and_unpack_match_numpy(isa_rig, precision, signed):
         restored = np.full(count + 1, 7, np.float32)
         isa_rig.run(Unpack(count, precision, signed), expected, scale, bias, restored)
         assert_same(restored, np.append(scale * (levels + bias), 7).astype(np.float32))
+
+
+@pytest.mark.parametrize("bias", [0.0, 1e9])
+def test_values_beside_a_tie_round_as_division_would(isa_rig, bias):
+    scale, bias = np.float64(0.37), np.float64(bias)
+    ties = (np.arange(4000) + 0.5 + bias) * scale
+    for values in (np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf)):
+        levels = np.rint(values / scale - bias).astype(np.int64)
+        expected = np.packbits([levels >> bit & 1 for bit in range(12)], axis=1)
+        planes = np.empty_like(expected)
+        isa_rig.run(Pack(dtypes.FLOAT64, len(values), 12, False), values, scale, bias, planes)
+        assert_same(planes, expected)

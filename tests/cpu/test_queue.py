@@ -1,6 +1,6 @@
-import os
+import ctypes
+import platform
 import signal
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from streamrt._model.program import Block, Branch, Loop, Outcome, Program
-from tests.cpu.rig import PATIENCE, Rig, start, wait, word
+from tests.cpu.rig import PATIENCE, Rig, run_script, start, wait, word
 
 ONE = np.int64(1)
 
@@ -193,6 +193,19 @@ def test_workers_block_signals(rig):
         assert int(status.split("SigBlk:")[1].split()[0], 16) >> (signal.SIGINT - 1) & 1
 
 
+def test_kernels_ignore_the_rounding_mode_of_their_caller():
+    libc, upward = ctypes.CDLL(None), 0x800 if platform.machine() == "x86_64" else 0x400000
+    one, tiny, total = np.ones(1), np.full(1, 1e-30), np.zeros(1)
+    assert libc.fesetround(upward) == 0
+    try:
+        assert one + tiny > 1
+        with Rig(STREAMRT_THREADS="1") as rig:  # Threads inherit the mode.
+            rig.apply("add", total, one, tiny)
+    finally:
+        libc.fesetround(0)
+    assert total == 1
+
+
 BUSY = """
 import atexit, gc, os, sys
 from tests.cpu.rig import Rig
@@ -223,11 +236,4 @@ for gate in gates:
 
 @pytest.mark.parametrize("ending", ["", FORK, STOP_ONLY], ids=["busy", "forked", "no shutdown"])
 def test_a_process_exits_cleanly(ending):
-    finished = subprocess.run(
-        [sys.executable, "-W", "ignore::DeprecationWarning", "-c", BUSY + ending],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"STREAMRT_THREADS": "2"},
-        capture_output=True,
-        timeout=PATIENCE,
-    )
-    assert (finished.returncode, finished.stderr) == (0, b"")
+    assert run_script(BUSY + ending, threads=2) == ""

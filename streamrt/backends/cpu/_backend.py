@@ -1,10 +1,9 @@
 """The logical devices, which share their threads and their memory."""
 
-import os
 import threading
 from collections.abc import Callable, Mapping
 
-from streamrt._model.errors import OutOfMemoryError
+from streamrt._model.errors import OutOfMemoryError, StreamrtError
 from streamrt._model.specs import Spec
 from streamrt.backends.cpu import _machine, _native
 from streamrt.backends.cpu._callbacks import Callbacks
@@ -25,8 +24,15 @@ class CpuProcessor:
         self.capacity = _machine.memory()
         self._isa = isa
         self._memory = _native.Memory(self.capacity)
-        self._pool = _native.Pool(threads)
         self._callbacks = Callbacks()
+        try:
+            self._pool = _native.Pool(threads)
+        except RuntimeError as error:
+            self._callbacks.shutdown()
+            raise StreamrtError(
+                f"the system would not start {threads} threads for the CPU ({error}); raise the"
+                " process's limits on threads and memory, or set STREAMRT_THREADS lower"
+            ) from error
 
     def create_queue(self, priority: int) -> Queue:
         queue = _native.Queue(self._pool, max(-(2**63), min(priority, 2**63 - 1)))
@@ -76,7 +82,6 @@ class CpuBackend:
         self._threads = _machine.threads()
         self._lock = threading.Lock()
         self._processor: CpuProcessor | None = None
-        self._process = 0
 
     def count(self) -> int:
         return DEVICES
@@ -89,11 +94,10 @@ class CpuBackend:
 
     def open(self, index: int, on_lost: Callable[[Exception], object]) -> Processor:
         with self._lock:
-            if self._processor is None or self._process != os.getpid():
+            if self._processor is None:
                 self._processor = CpuProcessor(self._isa, self._threads)
-                self._process = os.getpid()
             return self._processor
 
     def shutdown(self) -> None:
-        if self._processor is not None and self._process == os.getpid():
+        if self._processor is not None:
             self._processor.shutdown()
