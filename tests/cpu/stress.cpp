@@ -236,13 +236,20 @@ void stress_queues(const InstructionSet& isa, int workers, int submitters) {
     std::vector<std::thread> threads;
     for (int i = 1; i <= submitters; ++i) threads.emplace_back(relay, std::cref(isa), pool, i);
     for (std::thread& thread : threads) thread.join();
+    pool->shutdown();
+}
 
-    // Shutting down must end a loop that nobody stops.
+// Shutting down must end a loop that nobody stops.
+void stress_shutdown(const InstructionSet& isa, int workers) {
+    const auto pool = Pool::start(workers);
     Counter counter(isa, 300'000);
     const auto busy = std::make_shared<Queue>(pool, 0), blocked = std::make_shared<Queue>(pool, 0);
     wait(*busy, launch(*busy, counter.increment, counter.words()));
     blocked->block(busy, busy->run(endless(counter)));
     pool->shutdown();
+    // It keeps those two queues on purpose, which the leak checker accepts while it is in reach.
+    static auto& stopped = *new std::vector<std::shared_ptr<Pool>>;
+    stopped.push_back(pool);
 }
 
 void stress_large_copy(const InstructionSet& isa, Queue& queue) {
@@ -269,6 +276,7 @@ void stress(const InstructionSet& isa) {
     pool->shutdown();
     for (int workers : {1, 2, 5}) {
         for (int submitters : {1, 3}) stress_queues(isa, workers, submitters);
+        stress_shutdown(isa, workers);
     }
 }
 

@@ -232,8 +232,19 @@ atexit.unregister(rig.backend.shutdown)
 for gate in gates:
     gate.stop()
 """
+CHAIN = """
+last = rig.queue
+for _ in range(200_000):
+    last, previous = rig.processor.create_queue(0), last
+    last.block(previous, previous.record())
+rig.backend.shutdown()
+del rig, gates, last, previous
+gc.collect()
+"""
 
 
-@pytest.mark.parametrize("ending", ["", FORK, STOP_ONLY], ids=["busy", "forked", "no shutdown"])
+@pytest.mark.parametrize(
+    "ending", ["", FORK, STOP_ONLY, CHAIN], ids=["busy", "forked", "no shutdown", "chained"]
+)
 def test_a_process_exits_cleanly(ending):
     assert run_script(BUSY + ending, threads=2) == ""

@@ -189,19 +189,16 @@ bool Pool::forked() const { return generation_ != forks.load(std::memory_order_r
 
 void Pool::schedule(std::shared_ptr<Task> task) {
     std::lock_guard lock(mutex_);
-    if (stopping_) return;
     push(std::move(task), false);
     rouse();
 }
 
 void Pool::shutdown() {
     if (forked()) return;
-    decltype(ready_) dropped;
     {
         std::lock_guard lock(mutex_);
         if (stopping_.exchange(true)) return;
         ++demand_;
-        dropped.swap(ready_);
         for (auto& worker : workers_) wake(*worker);
     }
     for (auto& worker : workers_) {
@@ -218,9 +215,8 @@ void Pool::push(std::shared_ptr<Task> task, bool had_turn) {
 std::shared_ptr<Task> Pool::next(std::shared_ptr<Task> unfinished) {
     if (!unfinished && !in_demand()) return nullptr;
     std::lock_guard lock(mutex_);
-    if (stopping_) return nullptr;
     if (unfinished) push(std::move(unfinished), true);
-    if (ready_.empty()) return nullptr;
+    if (stopping_ || ready_.empty()) return nullptr;
     auto line = ready_.begin();
     if (ready_.size() > 1 && ++picks_ % fair_pick == 0) {
         line = std::min_element(ready_.begin(), ready_.end(), [](const auto& a, const auto& b) {

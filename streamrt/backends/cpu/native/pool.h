@@ -106,7 +106,8 @@ public:
     static std::shared_ptr<Pool> start(int threads);
 
     void schedule(std::shared_ptr<Task>);
-    // End every turn, drop the tasks and join the threads.
+    // End every turn and join the threads, as the process exits. Unfinished tasks are never freed:
+    // each may hold the next that waits for it, and a long chain would overflow the stack.
     void shutdown();
 
     // Whether some task is waiting for a worker, or the pool is shutting down.
