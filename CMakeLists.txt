@@ -4,6 +4,7 @@ if(WIN32)
   message(FATAL_ERROR "streamrt needs Linux or macOS; on Windows, install it inside WSL")
 endif()
 
+option(SRT_STRESS "Build the stress test, which needs no Python, not the extension")
 set(SRT_SANITIZE "" CACHE STRING "Build the stress test with these sanitizers, not the extension")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -58,7 +59,7 @@ if(SRT_X86_64)
     -mtune=icelake-server -mprefer-vector-width=512)
 endif()
 
-if(SRT_SANITIZE)
+if(SRT_STRESS OR SRT_SANITIZE)
   add_executable(stress tests/cpu/stress.cpp)
   target_link_libraries(stress PRIVATE core)
   return()
