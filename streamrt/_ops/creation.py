@@ -118,7 +118,7 @@ async def upload(
         staged = Tensor(*device._pool.allocate(layout))
         await transfer.run_aside(device, Upload(site, staged._region, array))
         if out is None:
-            transfer.deliver(ambient.current_stream(device)._line, staged._region, site)
+            submit.arrive(ambient.current_stream(device)._line, staged._region, site)
             return staged
         builder = Builder("upload", device, None, site)
         builder.map(out.dtype, [staged], [], [(0, out)])
@@ -127,7 +127,7 @@ async def upload(
     if out is None and device._processor.host_addressable:
         out = Tensor(*device._pool.allocate(layout))
         np.copyto(out._region.array(), array)
-        transfer.deliver(ambient.current_stream(device)._line, out._region, site)
+        submit.arrive(ambient.current_stream(device)._line, out._region, site)
     else:
         out = Tensor(*device._pool.allocate(layout)) if out is None else out
         snapshot = np.array(array, layout.dtype, order="C")

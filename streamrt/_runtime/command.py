@@ -61,6 +61,10 @@ class Command:
         return (self,)
 
 
+class Arrival(Command):
+    """Stands in the order for an upload whose bytes are in place already."""
+
+
 class Launch(Command):
     """One kernel. `reads` and `writes` are its tensor operands, in the order of their words."""
 

@@ -8,7 +8,7 @@ from streamrt._model.errors import OverloadError, StreamrtError
 from streamrt._model.layout import Layout
 from streamrt._model.site import Site
 from streamrt._runtime import ordering, tap
-from streamrt._runtime.command import Command, Launch
+from streamrt._runtime.command import Arrival, Command, Launch
 from streamrt._runtime.device import Device
 from streamrt._runtime.interrupts import protected
 from streamrt._runtime.job import Job
@@ -87,6 +87,20 @@ def launch(
             except RuntimeError:  # Ctrl-C came while we were waiting for the lock
                 pass
     send(target, Launch(plan, words, reads, writes, site))
+
+
+@protected
+def arrive(line: Line, region: Region, site: Site) -> None:
+    """Send an upload whose bytes are in a new tensor already. Like a launch, it may need no job."""
+    with lock:
+        observer = tap.observer
+        clear = line.direct and claim(line, region, True)
+        if clear and (not observer or observer.launching(line)):
+            stamp = region.writes[line] = line.stamp("upload", site, line.ticket)
+            if observer:
+                observer.launched(stamp, None, (), (region,))
+        else:
+            enqueue(line, Arrival("upload", site, writes=[region]))
 
 
 def send(target: Line | Recorder, command: Command) -> Job | None:

@@ -8,7 +8,6 @@ from streamrt._runtime.ambient import refuse_in_capture
 from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
 from streamrt._runtime.hostmem import SMALL, Array
-from streamrt._runtime.interrupts import protected
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line
 from streamrt._runtime.plan import copy_plan
@@ -20,16 +19,16 @@ from streamrt._runtime.submit import Recorder
 
 
 class Upload(Command):
-    """Writes an array to a region. With no array, the bytes are there already."""
+    """Writes an array to a region."""
 
-    def __init__(self, site: Site, region: Region, array: Array | None) -> None:
+    def __init__(self, site: Site, region: Region, array: Array) -> None:
         super().__init__("upload", site, writes=[region])
         self.array = array
         self.mover = Mover()
 
     async def perform(self, job: Job) -> None:
         """Move the bytes."""
-        if self.array is not None and self.array.size:
+        if self.array.size:
             await self.mover.write(job, self.writes[0], self.array)
 
 
@@ -96,20 +95,6 @@ def copy_across(target: Line | Recorder, source: Region, destination: Region, si
         submit.launch(target, plan, words, [source], [destination], site)
     else:
         submit.send(target, Transfer(site, source, destination))
-
-
-@protected
-def deliver(line: Line, region: Region, site: Site) -> None:
-    """Give an upload whose bytes are in a new tensor already its place in a line's order."""
-    with lock:
-        observer = tap.observer
-        clear = line.direct and ordering.claim(line, region, True)
-        if clear and (not observer or observer.launching(line)):
-            stamp = region.writes[line] = line.stamp("upload", site, line.ticket)
-            if observer:
-                observer.launched(stamp, None, (), (region,))
-        else:
-            submit.enqueue(line, Upload(site, region, None))
 
 
 async def run_aside(device: Device, command: Upload | Download) -> None:

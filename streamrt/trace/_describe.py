@@ -10,7 +10,7 @@ from streamrt._control.net import Net
 from streamrt._model.layout import Shape
 from streamrt._model.planning import reduce_spec
 from streamrt._model.specs import Map, Pack, Reduce, Source, Unpack
-from streamrt._runtime.command import Batch, Command, Launch
+from streamrt._runtime.command import Arrival, Batch, Command, Launch
 from streamrt._runtime.event import Block, Record
 from streamrt._runtime.plan import Plan
 from streamrt._runtime.regions import Allocation, Region
@@ -25,6 +25,7 @@ _KINDS: dict[type, rec.Kind] = {
     Launch: "launch",
     Transfer: "launch",
     Upload: "upload",
+    Arrival: "upload",
     Download: "download",
     Record: "record",
     Block: "block",

@@ -163,9 +163,8 @@ class _Picture:
                 markerWidth=6, markerHeight=6, orient="auto",
             )  # fmt: skip
             _add(marker, "path", d="M0 0L8 4L0 8z", fill=colour)
-        latest: dict[
-            int, tuple[Span, Span, bool]
-        ] = {}  # of a command's waits, the one that held it
+        # Of a command's waits, only the one that held it is drawn.
+        latest: dict[int, tuple[Span, Span, bool]] = {}
         for arrow in self._timeline.arrows():
             source, waiter, _ = arrow
             if source.track in rows and waiter.track in rows:
