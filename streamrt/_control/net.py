@@ -9,11 +9,12 @@ from streamrt._control.fusion import fuse
 from streamrt._control.handle import Handle, start
 from streamrt._model.layout import Layout
 from streamrt._model.site import caller
-from streamrt._runtime import ambient, loops
+from streamrt._runtime import ambient, leases, loops
 from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
 from streamrt._runtime.failure import Failure
-from streamrt._runtime.regions import Allocation, Lease, Region
+from streamrt._runtime.leases import Lease
+from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.stains import spoil
 from streamrt._runtime.stream import Stream
@@ -48,8 +49,7 @@ class Net:
     def _version(self) -> int:
         """Return how many of the net's temporaries nobody can look at, now or ever."""
         with lock:
-            for device in {allocation.device for allocation in self._made}:
-                device._pool.collect()
+            leases.collect()
             # A single lease is the net's own.
             self._unseen += [allocation for allocation in self._made if allocation.leases == 1]
             self._made = [allocation for allocation in self._made if allocation.leases > 1]

@@ -7,16 +7,16 @@ views of one tensor.
 
 import atexit
 import threading
-from collections import deque
 from functools import partial
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent
-from streamrt._runtime import janitor, ordering
+from streamrt._runtime import janitor, leases, ordering
 from streamrt._runtime.device import Device
+from streamrt._runtime.leases import Lease
 from streamrt._runtime.loans import find_loan
 from streamrt._runtime.memory import when_finished
-from streamrt._runtime.regions import Allocation, Lease, Region
+from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.stains import Stain
 from streamrt._runtime.tensor import Tensor
@@ -54,28 +54,17 @@ class _Space:
         self.stains: Atlas[Stain] = Atlas()
         self.tidy_at = 64
         self._held: Atlas[Extent] = Atlas()
-        self._dropped: deque[_Import] = deque()
 
     def add(self, device: Device, extent: Extent, owner: object) -> Tensor:
-        self._collect()  # An array that was refilled and imported again starts unspoiled.
+        leases.collect()  # An array that was refilled and imported again starts unspoiled.
         allocation = _Import(device, self, extent, owner)
         self._held.add(allocation.bounds)
         region = allocation.whole = Region(allocation, extent.address, extent.layout)
         return Tensor(region, Lease(allocation))
 
-    def drop(self, allocation: Allocation) -> None:
-        assert isinstance(allocation, _Import)
-        self._dropped.append(allocation)
-        janitor.later(self._collect)
-
-    def _collect(self) -> None:
-        with lock:
-            while self._dropped:
-                allocation = self._dropped.popleft()
-                allocation.leases -= 1
-                if not allocation.leases and allocation.whole:
-                    users = ordering.users(allocation.whole)
-                    when_finished(users, partial(self._forget, allocation))
+    def release(self, whole: Region) -> None:
+        assert isinstance(whole.allocation, _Import)
+        when_finished(ordering.users(whole), partial(self._forget, whole.allocation))
 
     def _forget(self, allocation: _Import) -> None:
         """Leave nothing behind for whatever gets these addresses next."""

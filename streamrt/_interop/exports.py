@@ -11,10 +11,11 @@ from streamrt._interop.external import refuse_tensor_wait
 from streamrt._model.extent import Extent
 from streamrt._model.layout import contiguous
 from streamrt._runtime import ambient, janitor, ordering
+from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Line
 from streamrt._runtime.loans import lend
 from streamrt._runtime.memory import when_finished
-from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.stains import spoiler
 from streamrt._runtime.tensor import Tensor

@@ -4,8 +4,9 @@ from contextvars import ContextVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from streamrt._runtime import loops, ordering
+from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Line
-from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 
 _MAX_GENERATIONS = 64

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, final
 
 from streamrt._model.errors import DeviceLostError, NoDeviceError, StreamrtError
 from streamrt._model.site import describe
-from streamrt._runtime import janitor, process
+from streamrt._runtime import janitor, leases, process
 from streamrt._runtime.blocks import BlockCache
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.memory import Pool
@@ -103,7 +103,7 @@ class Device:
             oldest = min(heads, key=lambda stamp: stamp.position, default=None)
             live = self._opened and not self._lost
             if live:
-                self._pool.collect()
+                leases.collect()
                 self._pool.sweep()
             return DeviceStatus(
                 healthy=not self._lost,

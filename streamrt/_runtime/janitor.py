@@ -14,7 +14,7 @@ _requests: SimpleQueue[Callback] = SimpleQueue()
 _thread = threading.Thread()
 
 later = _requests.put
-"""Run a function soon, outside the lock. It is safe to call this from a finaliser."""
+"""Run a function soon, outside the lock, and once for many requests. Finalisers may call this."""
 
 
 def start() -> None:
@@ -33,7 +33,7 @@ def _serve() -> None:
 def _round(requests: list[Callback]) -> None:
     time.sleep(_DELAY)
     requests += [_requests.get() for _ in range(_requests.qsize())]
-    for count, request in enumerate(requests, 1):
+    for count, request in enumerate(dict.fromkeys(requests), 1):
         try:
             request()
         except Exception as error:

@@ -15,8 +15,9 @@ from streamrt._model.site import caller
 from streamrt._runtime.command import Command
 from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.lane import Lane
+from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Stamp
-from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import Signal, first_of, lock
 from streamrt._runtime.stains import spoil
 from streamrt._support.threads import Workers

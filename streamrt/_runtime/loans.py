@@ -5,7 +5,8 @@ from collections import deque
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent
-from streamrt._runtime.regions import Allocation, Lease, Region
+from streamrt._runtime.leases import Lease
+from streamrt._runtime.regions import Allocation, Region
 
 
 class _Loan(Extent):

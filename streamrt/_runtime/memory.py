@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 
 from streamrt._model.errors import OutOfMemoryError
 from streamrt._model.layout import Layout
-from streamrt._runtime import janitor, ordering, tap
+from streamrt._runtime import janitor, leases, ordering, tap
 from streamrt._runtime.blocks import BlockCache, block_size
 from streamrt._runtime.interrupts import protected
+from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Line, Stamp
-from streamrt._runtime.regions import Allocation, Lease, Region
+from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import lock
 from streamrt.backends.protocol import Callback, Processor
 
@@ -51,7 +52,6 @@ class Pool:
         self._capacity = processor.capacity
         limit = min(_MAX_CACHED, processor.capacity // 8)
         self.cache = BlockCache(processor.allocate, processor.free, limit)
-        self._dropped: deque[Allocation] = deque()
         self._waiting: dict[Line, dict[int, deque[tuple[Stamp, int]]]] = {}
         self._watched: set[Line] = set()
         self._tending = False
@@ -65,8 +65,8 @@ class Pool:
         size = block_size(layout.nbytes)
         previous = None
         with lock:
-            if self._dropped:
-                self.collect()
+            if leases.ended:
+                leases.collect()
             if line in self._waiting and (blocks := self._waiting[line].get(size)):
                 previous, address = blocks.pop()
             else:
@@ -101,35 +101,21 @@ class Pool:
         """Bytes that tensors or pending commands hold."""
         return self.cache.held - self.cache.cached
 
-    def drop(self, allocation: Allocation) -> None:
-        """Note that a lease has ended. A finaliser can run anywhere, so this only takes a note."""
-        self._dropped.append(allocation)
-        if not self._tending:
-            self._tending = True
-            janitor.later(self._tend)
-
-    @protected
-    def collect(self) -> None:
-        """Act on the leases that have ended."""
-        while self._dropped:
-            allocation = self._dropped.popleft()
-            allocation.leases -= 1
-            if tap.observer and allocation.leases:
-                tap.observer.returned(allocation)
-            if allocation.leases or not (whole := allocation.whole):
-                continue
-            if tap.observer:
-                tap.observer.freed(whole)
-            if allocation.atlas is None:
-                users = [*whole.reads.values(), *whole.writes.values()]
-            else:
-                users = ordering.users(whole)
-            # Regions point back at their allocation, and would otherwise wait for the collector.
-            for region in allocation.atlas or ():
-                region.last_call = None
-            whole.last_call = allocation.whole = allocation.atlas = allocation.views = None
-            if allocation.size:
-                self._retire(whole.address, allocation.size, users)
+    def release(self, whole: Region) -> None:
+        """Take back an allocation whose last lease has ended."""
+        allocation = whole.allocation
+        if tap.observer:
+            tap.observer.freed(whole)
+        if allocation.atlas is None:
+            users = [*whole.reads.values(), *whole.writes.values()]
+        else:
+            users = ordering.users(whole)
+        # Regions point back at their allocation, and would otherwise wait for the collector.
+        for region in allocation.atlas or ():
+            region.last_call = None
+        whole.last_call = allocation.whole = allocation.atlas = allocation.views = None
+        if allocation.size and not self._device._lost:
+            self._retire(whole.address, allocation.size, users)
 
     def _retire(self, address: int, size: int, users: list[Stamp]) -> None:
         last = None
@@ -144,6 +130,7 @@ class Pool:
         if last:
             sizes = self._waiting.setdefault(last.line, {})
             sizes.setdefault(size, deque()).append((last, address))
+            self._tend_later()
         else:
             self.cache.give(address, size)
 
@@ -173,7 +160,6 @@ class Pool:
             self._tending = False
             if self._device._lost:
                 return
-            self.collect()
             for line in self._waiting.keys() - self._watched:
                 self._sweep(line)
                 if sizes := self._waiting.get(line):
@@ -184,6 +170,9 @@ class Pool:
 
     def _unwatch(self, line: Line) -> None:
         self._watched.discard(line)
+        self._tend_later()
+
+    def _tend_later(self) -> None:
         if not self._tending:
             self._tending = True
             janitor.later(self._tend)

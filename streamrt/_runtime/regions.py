@@ -1,13 +1,10 @@
 """Allocations, the regions of them that tensors view, and who touched each region last."""
 
-import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent
 from streamrt._model.layout import Layout
-from streamrt._runtime.interrupts import protected
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
@@ -84,8 +81,8 @@ class Region(Extent):
 class Keeper(Protocol):
     """Whoever takes an allocation back."""
 
-    def drop(self, allocation: "Allocation") -> None:
-        """Note that one lease has ended. Called from finalisers."""
+    def release(self, whole: Region) -> None:
+        """Take back the allocation of a region, under the lock, once its last lease has ended."""
 
 
 class Allocation:
@@ -109,22 +106,3 @@ class Allocation:
         self.views: dict[tuple[int, Layout], Region] | None = None
         self.tidy_at = 64
         self.stains: Atlas[Stain] | None = None
-
-
-class Lease:
-    """Keeps an allocation. Tensors and nets hold leases; pending commands need none.
-
-    Make one under the lock, and only while another lease on the allocation is known to be alive.
-    """
-
-    __slots__ = ("__weakref__", "allocation")
-
-    def __init__(self, allocation: Allocation) -> None:
-        self.allocation = allocation
-        allocation.leases += 1
-
-    @protected
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        # Late in the exit, modules have lost their globals, and nothing needs giving back.
-        if not exiting():
-            self.allocation.keeper.drop(self.allocation)

@@ -12,10 +12,11 @@ from streamrt._runtime.command import Arrival, Command, Launch
 from streamrt._runtime.device import Device
 from streamrt._runtime.interrupts import protected
 from streamrt._runtime.job import Job
+from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.ordering import claim
 from streamrt._runtime.plan import Plan
-from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 
 MAX_BACKLOG = 100_000

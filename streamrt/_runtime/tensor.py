@@ -10,7 +10,8 @@ from streamrt._model.site import caller
 from streamrt._runtime import ambient, submit, transfer, waiting
 from streamrt._runtime.device import Device, DeviceLike
 from streamrt._runtime.hostmem import Array
-from streamrt._runtime.regions import Lease, Region
+from streamrt._runtime.leases import Lease
+from streamrt._runtime.regions import Region
 
 
 class _Interop(Protocol):

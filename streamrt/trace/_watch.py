@@ -8,6 +8,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
+from streamrt._runtime import leases
 from streamrt._runtime.command import Launch
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.hostmem import Array
@@ -140,8 +141,7 @@ class Sampler(Timer):
         # Python calls and foreign work are never run again, so their inputs are of no use.
         if work.kind != "opaque":
             needed = set(work.flow[0])
-            for device in {region.device for region in needed}:
-                device._pool.collect()  # tells of exports that have just been given back
+            leases.collect()  # tells of exports that have just been given back
             for place, region in enumerate(work.reads):
                 lacking = region in needed and self._lacks(region) and not spoiler(region)
                 if (

@@ -12,11 +12,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
+import numpy as np
 import pytest
 import trio
 
 import streamrt as srt
-from tests.support import counter_loop, python, run_python
+from tests.support import allocated, counter_loop, python, run_python
 
 EXITS = int(os.environ.get("STREAMRT_TEST_EXITS", "2"))
 
@@ -278,6 +279,16 @@ def test_an_interrupt_at_any_point_of_an_enqueue_leaves_the_streams_working():
                 stream.synchronize()
     assert calls > 500
     assert trio.run(x.numpy).tolist() == [1] * 4
+
+
+def test_dropping_a_tensor_runs_no_bytecode_in_which_ctrl_c_would_be_lost(device):
+    before = allocated(device)
+    tensors, calls = [srt.empty(64), srt.from_dlpack(np.zeros(4))], []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    tensors.clear()
+    sys.setprofile(None)
+    assert not calls
+    assert allocated(device) <= before
 
 
 def test_bfloat16_is_loaded_only_when_it_is_named(device):
