@@ -37,7 +37,7 @@ class Timestamp(Protocol):
     def ticket(self) -> int:
         """The ticket that completes when the time has been taken."""
 
-    def since(self, earlier: "Timestamp") -> float:
+    def since(self, earlier: "Timestamp", /) -> float:
         """Return the seconds after a timestamp of the same device. Both have completed."""
 
 

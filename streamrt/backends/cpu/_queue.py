@@ -1,7 +1,6 @@
 """The protocol's queue, over a native one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import cast
 
 from streamrt._model.program import Outcome, Program
@@ -9,18 +8,6 @@ from streamrt.backends.cpu import _native
 from streamrt.backends.cpu._callbacks import Callbacks
 from streamrt.backends.cpu._lowering import lower_program
 from streamrt.backends.protocol import Callback, Processor, Queue, Run, Timestamp
-
-
-@dataclass(frozen=True, slots=True)
-class CpuTimestamp:
-    """A reading of the steady clock, taken in queue order."""
-
-    ticket: int
-    reading: _native.Timestamp
-
-    def since(self, earlier: Timestamp) -> float:
-        start = cast(CpuTimestamp, earlier).reading
-        return (self.reading.nanoseconds - start.nanoseconds) / 1e9
 
 
 class CpuQueue:
@@ -35,6 +22,7 @@ class CpuQueue:
         "launch",
         "poll",
         "record",
+        "timestamp",
     )
 
     def __init__(
@@ -45,17 +33,13 @@ class CpuQueue:
         self._callbacks = callbacks
         self.launch: Callable[[object, Sequence[int]], int] = native.launch
         self.record: Callable[[], int] = native.record
+        self.timestamp: Callable[[], Timestamp | None] = native.timestamp
         self.completed: Callable[[], int] = native.completed
         self.poll: Callable[[int], bool] = native.poll
         self.destroy: Callable[[], None] = native.trim
 
     def copy(self, target: int, source: int, nbytes: int, origin: Processor | None, /) -> int:
         return self._native.copy(self._isa, target, source, nbytes)
-
-    def timestamp(self) -> Timestamp | None:
-        reading = _native.Timestamp()
-        ticket = self._native.stamp(reading)
-        return CpuTimestamp(ticket, reading) if ticket else None
 
     def block(self, other: Queue, ticket: int, /) -> int:
         return self._native.block(cast(CpuQueue, other)._native, ticket)

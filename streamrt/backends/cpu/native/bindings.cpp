@@ -158,6 +158,16 @@ uint64 launch(Handle<Queue>& self, KernelHandle& kernel, nb::handle given) {
     return self->launch(kernel.shared, words);
 }
 
+struct Reading : Handle<Timestamp> {
+    uint64 ticket;
+};
+
+std::optional<Reading> take_timestamp(Handle<Queue>& queue) {
+    Reading reading{{std::make_shared<Timestamp>()}, 0};
+    reading.ticket = queue->stamp(reading.shared);
+    return reading.ticket ? std::optional(std::move(reading)) : std::nullopt;
+}
+
 void bind_queues(nb::module_& module) {
     nb::class_<Handle<Pool>>(module, "Pool")
         .def("__init__",
@@ -169,9 +179,11 @@ void bind_queues(nb::module_& module) {
         .def("post", [](Handle<Mailbox>& self, uint64 token) { self->post(token); })
         .def("take", [](Handle<Mailbox>& self) { return self->take(); });
 
-    nb::class_<Handle<Timestamp>>(module, "Timestamp")
-        .def("__init__", [](Handle<Timestamp>* self) { construct(self); })
-        .def_prop_ro("nanoseconds", [](Handle<Timestamp>& self) { return self->nanoseconds; });
+    nb::class_<Reading>(module, "Timestamp")
+        .def_ro("ticket", &Reading::ticket)
+        .def("since", [](const Reading& self, const Reading& earlier) {
+            return double(self->nanoseconds - earlier->nanoseconds) / 1e9;
+        });
 
     using Self = Handle<Queue>;
     nb::class_<Self>(module, "Queue")
@@ -183,8 +195,7 @@ void bind_queues(nb::module_& module) {
                  const uint64 words[] = {source, target};
                  return self->launch(make_copy(isa, bytes), words);
              })
-        .def("stamp",
-             [](Self& self, Handle<Timestamp>& stamp) { return self->stamp(stamp.shared); })
+        .def("timestamp", take_timestamp)
         .def("block", [](Self& self, Self& other,
                          uint64 ticket) { return self->block(other.shared, ticket); })
         .def("run", [](Self& self, Handle<Run>& run) { return self->run(run.shared); })
