@@ -89,7 +89,7 @@ def rows() -> Iterator[Race | Figure]:
         log = Path(folder, "run.jsonl")
         contenders = with_and_without(partial(main_job, terrain), log)
         # One turn varies by more than the few percent in question, so this takes many.
-        yield race("The main job, recorded", contenders, target=1.05, units=JOBS, repeats=101)
+        yield race("The main job, recorded", contenders, target=1.05, units=JOBS, repeats=201)
 
         small = race(
             "A small command, recorded", with_and_without(small_commands, log), units=COMMANDS
