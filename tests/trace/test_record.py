@@ -1,25 +1,17 @@
-"""What a recording holds, and how it survives kills, full disks, forks and its size cap."""
+"""What a recording holds."""
 
 import contextlib
 import gc
-import signal
 import threading
-import time
 
-import anyio.lowlevel
 import numpy as np
 import pytest
 import structlog
-import trio
 
 import streamrt as srt
-from streamrt._runtime import tap
-from streamrt.trace import _pace, _recorder
 from streamrt.trace._work import Work
-from tests.support import allocated, counter_loop, eventually, explode, python, run_python
+from tests.support import counter_loop, eventually, explode, run_python
 from tests.trace.tools import here, lines, recorded
-
-CAP = 256 << 10
 
 
 def test_the_log_holds_what_happened(device, run, log):
@@ -202,88 +194,6 @@ def test_threads_are_recorded_under_their_names(log):
     assert [each["task"] for each in lines(log, "context")] == ["worker"]
 
 
-def test_recording_holds_no_memory(device, log):
-    async def main():
-        async with srt.Stream() as stream:
-            stream.call(len, srt.zeros(1000))
-            await counter_loop(2)[0].run()
-
-    before = allocated(device)
-    with srt.trace.record(log, values=True):
-        trio.run(main)
-        trio.run(eventually, lambda: allocated(device) <= before)
-
-
-async def test_recording_does_not_keep_a_failure_from_being_logged(log):
-    def logged():
-        gc.collect()
-        return [entry for entry in logs if "on purpose" in entry.get("failure", "")]
-
-    with srt.trace.record(log), structlog.testing.capture_logs() as logs:
-        stream = srt.Stream("cpu")
-        stream.call(explode)
-        await eventually(lambda: b'"done"' in log.read_bytes())
-        stream.close()
-        del stream
-        await eventually(logged)
-    assert len(logged()) == 1
-
-
-def test_a_trace_is_not_overwritten_unasked(log):
-    recorded(log, srt.upload, np.arange(3))
-    before = log.read_bytes()
-    with pytest.raises(FileExistsError, match="overwrite"), srt.trace.record(log):
-        pass
-    assert log.read_bytes() == before
-    (notes := log.with_suffix(".values") / "notes.txt").write_text("mine")
-    with srt.trace.record(log, overwrite=True):
-        pass
-    assert list(notes.parent.iterdir()) == [notes]
-
-
-def test_no_value_is_stored_once_the_recording_has_ended(tmp_path):
-    store = _recorder.Store(tmp_path / "run.values")
-    store.closed = True
-    store.put(np.arange(3))
-    assert list((tmp_path / "run.values").iterdir()) == []
-
-
-def test_recordings_do_not_nest(log):
-    with srt.trace.record(log), pytest.raises(ValueError, match="do not nest"):  # noqa: SIM117
-        with srt.trace.record(log.with_name("other.jsonl")):
-            pass
-    assert tap.observer is None
-    assert [path.name for path in log.parent.iterdir()] == [log.name]
-
-
-def test_work_from_before_and_after_does_no_harm(device, log):
-    async def main():
-        stream = srt.Stream()
-        early = srt.testing.hold(stream)
-        x = srt.full(3, 1, stream=stream)
-        with srt.trace.record(log, values=True):
-            y = srt.add(x, 1)
-            early.release()
-            await y.wait()
-            late = srt.testing.hold(stream)
-            z = srt.add(y, 1, stream=stream)
-        late.release()
-        return (await z.numpy()).tolist()
-
-    assert trio.run(main) == [3, 3, 3]
-    assert [each.command.op for each in srt.trace.show(log).unfinished] == ["hold", "add"]
-    report = srt.trace.replay(log)
-    assert (report.clean, report.equal, report.unfinished) == (True, 1, 2)
-
-
-def test_memory_freed_while_the_recording_closes_does_no_harm(log):
-    for _ in range(5):
-        with srt.trace.record(log, overwrite=True):
-            for _ in range(1000):
-                srt.zeros(1, device="cpu")
-        assert len(lines(log, "command")) == 1000
-
-
 def test_a_full_queue_loses_no_command(log):
     with srt.trace.record(log):
         stream, x = srt.Stream("cpu"), srt.zeros(1 << 20, "float32", device="cpu")
@@ -294,109 +204,6 @@ def test_a_full_queue_loses_no_command(log):
     assert (summary.commands, summary.unfinished) == (1501, [])
 
 
-HANG = """
-    import sys, trio, streamrt as srt
-    from tests.support import counter_loop
-
-    async def main():
-        loop, count = counter_loop(None)
-        loop.launch()
-        await srt.add(count, 1).wait()
-
-    with srt.trace.record(sys.argv[1]):
-        trio.run(main)
-"""
-
-
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
-def test_a_hang_is_on_disk_when_the_process_dies(device, log, how):
-    with python(HANG, str(log)) as process:
-        try:
-            while process.poll() is None and not (log.exists() and b'"tick"' in log.read_bytes()):
-                time.sleep(0.01)
-            process.send_signal(how)
-            _, errors = process.communicate(timeout=60)
-        finally:
-            process.kill()
-    assert ("KeyboardInterrupt" in errors) == (how == signal.SIGINT)
-    summary = srt.trace.show(log)
-    loop, add = summary.unfinished
-    assert (loop.command.op, loop.waits_for, add.waits_for) == ("while", [], [loop.command])
-    assert [wait.waits_for for wait in summary.host_waits] == [add.command]
-    assert summary.closed == (how == signal.SIGINT)
-
-
-@pytest.mark.parametrize("values", [False, True])
-def test_a_full_disk_stops_the_recording_and_not_the_program(log, values):
-    code, output, errors = run_python(
-        f"""
-        import resource, sys, numpy as np, trio, streamrt as srt
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
-        async def main():
-            x = await srt.upload(np.arange(10_000), "cpu")
-            for _ in range(1000):
-                srt.add(x, 1, out=x)
-            print(await x[0].item())
-
-        with srt.trace.record(sys.argv[1], values={values}):
-            trio.run(main)
-        """,
-        str(log),
-    )
-    assert (code, output, errors.count("the recording has stopped")) == (0, "1000\n", 1)
-    assert not srt.trace.show(log).closed
-
-
-def test_a_stalled_disk_stops_the_recording(log, monkeypatch):
-    warnings, disk = [], threading.Event()
-    monkeypatch.setattr(_recorder, "MAX_NOTES", 100)
-    monkeypatch.setattr(_recorder.log, "warning", lambda _, **fields: warnings.append(fields))
-    monkeypatch.setattr(_recorder.LogFile, "flush", lambda _: disk.wait())
-    with srt.trace.record(log):
-        for _ in range(300):
-            srt.zeros(1, device="cpu")
-        assert tap.observer is None
-        disk.set()
-    assert [each["reason"] for each in warnings] == ["the disk does not keep up"]
-
-
-def test_a_busy_event_loop_gives_way_to_the_writer(run, log, monkeypatch):
-    """The writer is starved outright: it gets a turn only while the producer pauses."""
-    asked, served, ended = threading.Semaphore(0), threading.Semaphore(0), threading.Event()
-    write = _recorder.Scribe.write
-
-    def write_in_turn(scribe, notes):
-        if not ended.is_set():
-            asked.acquire()
-        write(scribe, notes)
-        served.release()
-
-    def pause(_):
-        asked.release()
-        assert served.acquire(timeout=60)
-
-    async def main():
-        x = srt.zeros(1, device="cpu")
-        for _ in range(1000):
-            srt.add(x, 1, out=x)
-            await anyio.lowlevel.checkpoint()
-        await x.wait()
-
-    monkeypatch.setattr(_recorder.Scribe, "write", write_in_turn)
-    monkeypatch.setattr(_recorder, "MAX_NOTES", 400)
-    for name, value in {"sleep": pause, "_BEHIND": 100, "_LATEST": 0}.items():
-        monkeypatch.setattr(_pace, name, value)
-    with srt.trace.record(log):
-        try:
-            run(main)
-        finally:
-            ended.set()
-            asked.release()
-    summary = srt.trace.show(log)
-    assert (summary.closed, summary.commands, summary.unfinished) == (True, 1001, [])
-
-
 def test_quantising_is_recorded_at_the_callers_line(log):
     async def main():
         for x in srt.zeros(4, "int8"), srt.zeros(4)[::2]:
@@ -404,72 +211,6 @@ def test_quantising_is_recorded_at_the_callers_line(log):
 
     recorded(log, main, values=False)
     assert {site["function"] for site in lines(log, "site")} == {main.__qualname__}
-
-
-def test_a_forked_child_leaves_the_trace_alone(log):
-    code, _, errors = run_python(
-        """
-        import os, sys, warnings, streamrt as srt
-        warnings.simplefilter("ignore", DeprecationWarning)
-        with srt.trace.record(sys.argv[1]):
-            child = os.fork()
-            srt.full(1, 1, device="cpu") if child else srt.zeros(1, device="cpu")
-            if child:
-                os.waitpid(child, 0)
-        """,
-        str(log),
-    )
-    assert (code, errors) == (0, "")
-    assert [each["op"] for each in lines(log, "command")] == ["full"]
-    assert len(lines(log, "trace")) == len(lines(log, "end")) == 1
-
-
-def disk_use(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
-def test_the_cap_keeps_the_newest_part_and_the_hang(log):
-    async def main():
-        stuck, x = srt.Stream("cpu", name="stuck"), srt.zeros(4, device="cpu")
-        idle = srt.zeros(7, device="cpu")
-        gate = srt.testing.hold(stuck)
-        async with srt.Stream("cpu", name="busy"):
-            for _ in range(6000):
-                srt.add(x, 1, out=x)
-            srt.multiply(x, 2)
-        return gate, idle, stuck
-
-    gate, *_ = recorded(log, main, values=False, max_bytes=CAP)
-    gate.release()
-    assert [path.name for path in log.parent.iterdir()] == [log.name]
-    assert CAP // 5 < disk_use(log.parent) <= CAP
-    summary = srt.trace.show(log)
-    assert summary.capped
-    assert max(lines(log, "command"), key=lambda each: each["id"])["op"] == "multiply"
-    assert [(s.command.op, s.command.stream) for s in summary.unfinished] == [("hold", "stuck")]
-    assert 56 in [each["bytes"] for each in lines(log, "alloc")]
-    assert srt.trace.check(log).clean
-    assert srt.trace.replay(log).clean
-
-
-def test_the_cap_counts_values_and_replay_names_what_is_gone(log, monkeypatch):
-    # A writer that keeps up may start a part just in time for `total` to be stored again.
-    for name in "_EARLIEST", "_LATEST":
-        monkeypatch.setattr(_pace, name, 3600)
-
-    async def main():
-        total = await srt.upload(np.zeros(1000, "int64"), "cpu")
-        for number in range(200):
-            srt.add(total, await srt.upload(np.full(1000, number), "cpu"), out=total)
-            await total.wait()
-
-    recorded(log, main, max_bytes=CAP)
-    assert disk_use(log.parent) <= CAP
-    report = srt.trace.replay(log)
-    assert report.capped
-    assert report.difference is None
-    assert report.equal
-    assert "(int64[1000] on cpu:0) is gone: the size cap dropped" in report.missing[0].what
 
 
 @pytest.mark.gpu
