@@ -8,36 +8,75 @@ import pytest
 
 import streamrt as srt
 from tests.support import ROOT, run_python
+from tests.trace.tools import TRACES, cli
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODULES = ["", ".testing", ".caffe2", ".trace", ".torch", ".ray"]
+MODULES = ["", ".testing", ".caffe2", ".pipeline", ".trace", ".torch", ".ray"]
+NEEDS_TORCH = "needs: gpu-torch"
 
 
-def examples(page):
-    """Return a page's Python blocks as one script, less those that follow a comment."""
-    blocks = re.findall(
-        r"(-->\s*)?^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
-    )
-    return "\n".join(code for skipped, code in blocks if not skipped)
+def blocks(page, language):
+    """Return a page's blocks of code, each with the comment that stands before it."""
+    pattern = rf"^(?:<!-- ([^\n]*) -->\n)?```{language}\n(.*?)^```"
+    return re.findall(pattern, page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
-def test_the_examples_run(device, page, tmp_path):
-    (tmp_path / "tests").symlink_to(ROOT / "tests")  # for its sample files
-    (tmp_path / "example.py").write_text(examples(page))
+def pages_with(comment):
+    pages = [page for page in PAGES if comment in dict(blocks(page, "python"))]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+def assert_runs(page, folder, comment=""):
+    """Run a page's plain Python blocks, and those that follow `comment`, as one script."""
+    script = [code for before, code in blocks(page, "python") if before in {"", comment}]
+    (folder / "tests").symlink_to(ROOT / "tests")  # for its sample files
+    (folder / "example.py").write_text("\n".join(script))
     source = """
         import os, runpy, sys
         os.chdir(sys.argv[1])
         runpy.run_path("example.py", run_name="__main__")
     """
-    code, _, errors = run_python(source, str(tmp_path))
+    code, _, errors = run_python(source, str(folder))
     assert (code, errors) == (0, "")
+
+
+@pages_with("")
+def test_the_examples_run(device, page, tmp_path):
+    assert_runs(page, tmp_path)
+
+
+@pytest.mark.gpu
+@pages_with(NEEDS_TORCH)
+def test_the_examples_for_pytorch_on_a_gpu_run(page, tmp_path):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs PyTorch on a real GPU")
+    assert_runs(page, tmp_path, NEEDS_TORCH)
+
+
+def test_the_walk_throughs_show_what_the_commands_print(tmp_path, monkeypatch):
+    monkeypatch.setenv("STREAMRT_DEVICE", "cpu")
+    monkeypatch.setenv("COLUMNS", "80")
+    (tmp_path / "traces").symlink_to(TRACES)
+    sessions = [session for page in PAGES for _, session in blocks(page, "console")]
+    assert sessions
+    for session in sessions:
+        command, shown = session.removeprefix("$ streamrt ").split("\n", 1)
+        output = cli(*command.split(), cwd=tmp_path)[1]
+        tail = shown.removeprefix("...\n")
+        assert (output if tail == shown else output[-len(tail) :]) == tail
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
 
 
 def test_the_readme_lists_every_page():
@@ -48,11 +87,8 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize("module", MODULES)
 def test_every_public_name_is_documented(module):
     module = import_module(f"streamrt{module}")
-    words = set(
-        re.findall(
-            r"\w+", " ".join(re.findall(r"`[^`\n]+`", "".join(p.read_text() for p in PAGES)))
-        )
-    )
+    quoted = re.findall(r"`[^`\n]+`", "".join(page.read_text() for page in PAGES))
+    words = set(re.findall(r"\w+", " ".join(quoted)))
     missing = []
     for name in module.__all__:
         thing = getattr(module, name)
