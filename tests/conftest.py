@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 
 import pytest
 import structlog
@@ -24,6 +25,9 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA driver, real or simulated")
+    # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
@@ -52,6 +56,12 @@ def peer(device):
     if not others:
         pytest.skip("needs two devices")
     return others[0]
+
+
+@pytest.fixture(params=["device", "host"])
+def resolve(request):
+    """Each way in which a loop can read its condition."""
+    return request.param
 
 
 @pytest.fixture(params=["trio", "asyncio"])

@@ -54,6 +54,16 @@ async def eventually(condition):
         await (trio if sniffio.current_async_library() == "trio" else asyncio).sleep(0.001)
 
 
+async def after_collection(condition):
+    """Collect garbage until something holds that takes a finaliser to bring about."""
+
+    def holds():
+        gc.collect()
+        return condition()
+
+    await eventually(holds)
+
+
 @contextlib.asynccontextmanager
 async def background(function, *args):
     """Run a task during the block, then cancel it in its loop's own way. Yields its results."""

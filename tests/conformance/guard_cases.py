@@ -4,7 +4,7 @@ import contextvars
 import threading
 
 import pytest
-import trio
+import trio.testing
 
 import streamrt as srt
 from streamrt.testing import hold

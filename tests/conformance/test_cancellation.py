@@ -16,8 +16,6 @@ from tests.support import (
     values,
 )
 
-RESOLVE = pytest.mark.parametrize("resolve", ["device", "host"])
-
 
 def test_a_cancelled_wait_harms_nothing(device, run):
     async def main():
@@ -40,10 +38,9 @@ async def test_timed_out_waits_leave_nothing_behind(device):
             await assert_waits(x.numpy)
             await assert_waits(x.wait)
         assert device.status().pending <= before
-        assert all(len(signal._callbacks) <= 1 for signal in stream._line._finishing.values())
+        assert max(len(signal._callbacks) for signal in stream._line._finishing.values()) <= 1
 
 
-@RESOLVE
 def test_cancelling_a_loop_leaves_a_whole_round(device, run, resolve):
     async def main():
         a, b, going = srt.zeros(8, "int64"), srt.zeros(9, "int64"), srt.full((), True)
@@ -60,7 +57,6 @@ def test_cancelling_a_loop_leaves_a_whole_round(device, run, resolve):
     run(main)
 
 
-@RESOLVE
 async def test_a_loop_stopped_before_it_starts_runs_no_round(device, resolve):
     loop, count = counter_loop(None, resolve=resolve)
     with hold(srt.current_stream()):
@@ -78,7 +74,6 @@ async def test_a_run_that_is_already_cancelled_launches_nothing(device):
     assert await count.item() == 0
 
 
-@RESOLVE
 async def test_a_round_cut_short_in_an_inner_loop_counts_as_failed(device, resolve):
     inner, count = counter_loop(None, resolve=resolve)
     going = srt.full((), True)
@@ -129,7 +124,6 @@ def test_leaving_by_cancellation_drops_work_but_no_record_or_block(device, run):
     assert not [entry for entry in logs if "abandoned" in entry.get("failure", "")]
 
 
-@RESOLVE
 async def test_leaving_by_an_exception_stops_the_loops(device, resolve):
     loop, count = counter_loop(None, resolve=resolve)
 
@@ -153,6 +147,6 @@ def test_a_cancelled_run_inside_its_stream_keeps_the_state(device, run):
     async def main():
         loop, count = counter_loop(None)
         await assert_waits(request, loop)
-        return await count.item()
+        return await count.item()  # raises if leaving the stream abandoned the loop
 
     assert run(main) >= 0

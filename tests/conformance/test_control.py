@@ -9,8 +9,6 @@ from streamrt._model.program import MAX_NESTING
 from streamrt._runtime.command import Launch
 from tests.support import allocated, background, counter_loop, eventually, explode, tick, values
 
-RESOLVE = pytest.mark.parametrize("resolve", ["device", "host"])
-
 
 async def test_a_net_runs_when_launched_and_keeps_its_tensors(device):
     total = srt.zeros(3, "int32")
@@ -80,7 +78,6 @@ async def test_a_capture_that_raised_gives_no_net(device):
     assert await srt.full((), 1).item() == 1
 
 
-@RESOLVE
 @pytest.mark.parametrize("rounds", [0, 1, 7])
 def test_a_loop_runs_its_test_once_more_than_its_body(device, run, resolve, rounds):
     async def main():
@@ -104,7 +101,6 @@ async def test_no_python_runs_between_rounds_on_the_device(device, monkeypatch):
     assert await loop.run() == rounds
 
 
-@RESOLVE
 async def test_what_a_loop_never_wrote_stays_spoiled(device, resolve):
     going = srt.full((), False)
     with srt.capture() as body:
@@ -170,7 +166,6 @@ async def test_the_device_takes_over_once_a_conditional_write_has_happened(devic
     assert await srt.While(going, body, test, max_rounds=9).run() == 9
 
 
-@RESOLVE
 async def test_the_limit_fails_a_loop_and_those_around_it(device, resolve):
     inner, count = counter_loop(10, max_rounds=3, resolve=resolve)
     outside, untouched, going = srt.zeros(()), srt.zeros(()), srt.full((), True)

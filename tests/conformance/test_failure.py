@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 
 import streamrt as srt
 from streamrt.testing import hold
-from tests.support import allocated, background, eventually, explode, tick, values
+from tests.support import after_collection, allocated, background, eventually, explode, tick, values
 
 
 async def spoiled(shape):
@@ -111,7 +111,7 @@ async def test_a_failure_that_nobody_receives_is_logged_once(device):
         await stream.throttle(0)
         stream.close()
         del stream
-        await eventually(lambda: gc.collect() < 0 or "unheard" in str(logs))
+        await after_collection(lambda: "unheard" in str(logs))
     assert [entry["log_level"] for entry in logs if "unheard" in str(entry)] == ["warning"]
 
 

@@ -21,7 +21,7 @@ async def test_freed_memory_stays_until_another_stream_has_read_it(device, order
         junk = [srt.full(100, -1, "int32", stream=a) for _ in range(8)]
         await a.drain()  # so the free made nobody wait
     assert await values(y) == [7] * 100
-    assert len(junk) == 8
+    assert [await values(each) for each in junk] == [[-1] * 100] * 8
 
 
 async def test_one_stream_reuses_memory_without_waiting(device):

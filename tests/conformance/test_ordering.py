@@ -1,5 +1,7 @@
 """No data race by default."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -126,14 +128,16 @@ async def test_an_added_wait_takes_in_nothing_long_that_came_later(x, later):
     a, b, stuck = srt.Stream(), srt.Stream(), srt.Stream()
     loop, _ = counter_loop(None)
     write(x, a)
-    with hold(stuck):
-        if later == "block":
+    with ExitStack() as ending:
+        if later == "loop":
+            ending.callback(loop.launch(a).stop)
+        elif later == "gate":
+            ending.enter_context(hold(a))
+        else:
+            ending.enter_context(hold(stuck))
             stuck.record().block(a)
-        undo = {"gate": lambda: hold(a).release, "loop": lambda: loop.launch(a).stop}
-        finish = undo.get(later, lambda: bool)()
         assert np.sum(await read(x, b).numpy()) == x.size
         assert not a.query()
-        finish()
     await a.drain()
 
 

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 import pytest
-import trio
+import trio.testing
 
 import streamrt as srt
 from streamrt._runtime import submit

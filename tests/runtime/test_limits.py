@@ -10,7 +10,7 @@ import streamrt as srt
 from streamrt._runtime import ordering, stream, submit
 from streamrt._runtime.line import MAX_FAILURES
 from streamrt.testing import hold
-from tests.support import eventually, explode, run_python
+from tests.support import after_collection, explode, run_python
 
 
 async def test_the_real_backlog_limit():
@@ -67,7 +67,7 @@ async def test_a_stream_logs_the_failures_that_it_has_no_room_for():
         for _ in range(MAX_FAILURES + 2):
             failing.call(explode)
         await failing.throttle(0)
-        await eventually(lambda: gc.collect() < 0 or str(logs).count("nobody awaited") >= 2)
+        await after_collection(lambda: str(logs).count("nobody awaited") >= 2)
     for _ in range(MAX_FAILURES):
         with pytest.raises(srt.StreamError):
             await failing.drain()
@@ -97,5 +97,5 @@ async def test_a_chain_of_closed_streams_is_cut(monkeypatch):
         await each.throttle(0)
         each.close()
         lines.add(each._line)
-    await eventually(lambda: gc.collect() < 0 or len(lines) < 20)
+    await after_collection(lambda: len(lines) < 20)
     assert await total.item() == 200

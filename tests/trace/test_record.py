@@ -125,7 +125,6 @@ def test_reused_memory_is_a_new_allocation(device, log):
     assert len(lines(log, "free")) >= 4
 
 
-@pytest.mark.parametrize("resolve", ["device", "host"])
 def test_rounds_are_counted(device, log, resolve):
     async def main():
         inner, count = counter_loop(3, resolve=resolve)
@@ -229,7 +228,7 @@ def test_a_lost_device_is_recorded(log):
         """,
         str(log),
     )
-    assert code and "DeviceLostError" in errors  # noqa: PT018
+    assert (code, "DeviceLostError" in errors) == (1, True)
     summary = srt.trace.show(log)
     assert [each.command.op for each in summary.unfinished] == ["crash"]
     assert "crash" in summary.lost["cuda:0"]

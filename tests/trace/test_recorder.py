@@ -1,7 +1,5 @@
 """How a recording starts and ends, and that the program runs on as it would without one."""
 
-import gc
-
 import numpy as np
 import pytest
 import structlog
@@ -10,7 +8,7 @@ import trio
 import streamrt as srt
 from streamrt._runtime import tap
 from streamrt.trace import _recorder
-from tests.support import allocated, counter_loop, eventually, explode, run_python
+from tests.support import after_collection, allocated, counter_loop, eventually, explode, run_python
 from tests.trace.tools import lines, recorded
 
 
@@ -27,9 +25,12 @@ def test_a_trace_is_not_overwritten_unasked(log):
 
 
 def test_recordings_do_not_nest(log):
-    with srt.trace.record(log), pytest.raises(ValueError, match="do not nest"):  # noqa: SIM117
-        with srt.trace.record(log.with_name("other.jsonl")):
-            pass
+    with (
+        srt.trace.record(log),
+        pytest.raises(ValueError, match="do not nest"),
+        srt.trace.record(log.with_name("other.jsonl")),
+    ):
+        pass
     assert tap.observer is None
     assert [path.name for path in log.parent.iterdir()] == [log.name]
 
@@ -101,7 +102,6 @@ def test_recording_holds_no_memory(device, log):
 
 async def test_recording_does_not_keep_a_failure_from_being_logged(log):
     def logged():
-        gc.collect()
         return [entry for entry in logs if "on purpose" in entry.get("failure", "")]
 
     with srt.trace.record(log), structlog.testing.capture_logs() as logs:
@@ -110,5 +110,5 @@ async def test_recording_does_not_keep_a_failure_from_being_logged(log):
         await eventually(lambda: b'"done"' in log.read_bytes())
         stream.close()
         del stream
-        await eventually(logged)
+        await after_collection(logged)
     assert len(logged()) == 1

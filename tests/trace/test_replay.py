@@ -1,6 +1,7 @@
 """Replay: equal results wherever it runs, and a report for each way in which they are not."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import ml_dtypes
@@ -19,7 +20,8 @@ def assert_replays(log, unchecked=(), **options):
     report = srt.trace.replay(log, options.pop("device", "cpu"), schedules=2, **options)
     assert (report.difference, report.missing, report.changed) == (None, [], None)
     assert [each.op for each in report.unchecked] == list(unchecked)
-    assert report.equal and not report.skipped  # noqa: PT018
+    assert report.equal
+    assert not report.skipped
     return report
 
 
@@ -119,7 +121,6 @@ def test_tensors_from_before_the_recording_are_stored(device, log):
     assert "stored input" in srt.trace.replay(log, "cpu").difference.what
 
 
-@pytest.mark.parametrize("resolve", ["device", "host"])
 def test_fused_loops_and_uninitialised_memory_give_no_false_difference(device, log, resolve):
     async def main():
         await srt.full(64, np.nan).wait()  # what `empty` is likely to find
@@ -308,11 +309,9 @@ def test_a_nan_is_traced_to_its_step_and_round(device, log, converges):
             if not converges:
                 srt.copy(True, out=going)
         srt.While(going, body, max_rounds=5).launch()
-        try:
+        with nullcontext() if converges else pytest.raises(srt.StreamError, match="max_rounds"):
             await srt.current_stream().drain()
-        except srt.StreamError:
-            assert not converges
-        return here(-9)
+        return here(-7)
 
     source = recorded(log, main)
     nan = srt.trace.replay(log, "cpu").nan

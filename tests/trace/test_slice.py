@@ -89,7 +89,7 @@ def test_a_race_within_the_request_stays(log):
     assert len(srt.trace.check(log.with_name("one.jsonl")).races) == 1
 
 
-def test_refusals(log):
+def test_an_empty_slice_or_one_over_another_file_is_refused(log):
     async def main():
         with bound_contextvars(request_id=1):
             await srt.upload(np.arange(3))
