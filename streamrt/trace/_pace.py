@@ -3,9 +3,9 @@
 It needs the GIL, so it costs the program least while the program waits for a device.
 """
 
+import threading
 from contextlib import suppress
 from math import inf
-from queue import Empty, SimpleQueue
 from time import monotonic, sleep
 
 # Seconds from the start of a turn until the next may start, should start, and is late.
@@ -19,7 +19,9 @@ class Pace:
     """The writer calls `rest`, and the program's threads call the others."""
 
     def __init__(self) -> None:
-        self._calls: SimpleQueue[None] = SimpleQueue()
+        # Not a SimpleQueue: before Python 3.13, its `get` can overrun a short timeout for ever.
+        self._bell = threading.Lock()
+        self._bell.acquire()
         self._ended = False
         self._start_turn()
 
@@ -30,8 +32,7 @@ class Pace:
     def rest(self) -> bool:
         """Wait for the next turn, and return whether the recording goes on."""
         if not self._ended:
-            with suppress(Empty):
-                self._calls.get(timeout=max(self._started + _LATEST - monotonic(), 0))
+            self._bell.acquire(timeout=max(self._started + _LATEST - monotonic(), 0))
         self._start_turn()
         return not self._ended
 
@@ -39,7 +40,7 @@ class Pace:
         """Start the next turn now, if it is nearly due."""
         if monotonic() > self._welcome_at:
             self._welcome_at = inf
-            self._calls.put(None)
+            self._ring()
 
     def hurry(self, behind: int) -> None:
         """From a busy program, make room for a writer that has `behind` notes to write."""
@@ -51,4 +52,8 @@ class Pace:
     def end(self) -> None:
         """Let the writer finish."""
         self._ended = True
-        self._calls.put(None)
+        self._ring()
+
+    def _ring(self) -> None:
+        with suppress(RuntimeError):  # it has been rung already
+            self._bell.release()

@@ -33,6 +33,7 @@ _Pending: TypeAlias = tuple[Stamp, rec.Command, rec.Context, Timer | _Times]
 
 _CHUNK = 48
 _COLLECT_EVERY = 32
+_FLUSH_EVERY = 1024
 _RESTATED_PER_STREAM = 4
 
 
@@ -71,10 +72,12 @@ class Scribe:
         batch = notes[:]
         del notes[: len(batch)]
         out = self._out
-        for note in batch:
-            note[0](self, *note[1:])
-            if len(out) > _CHUNK:
-                self._emit()
+        for start in range(0, len(batch), _FLUSH_EVERY):
+            self._log.flush()  # After a flood, the oldest notes cannot wait for all the rest.
+            for note in batch[start : start + _FLUSH_EVERY]:
+                note[0](self, *note[1:])
+                if len(out) > _CHUNK:
+                    self._emit()
         for line in list(self._pending):
             self._collect(line)
         self._tick(quiet=not batch)

@@ -1,0 +1,47 @@
+"""A recording reaches its file promptly, so that it survives a kill."""
+
+import threading
+
+import streamrt as srt
+from streamrt.trace import _pace
+from streamrt.trace._scribe import Scribe
+
+
+def test_the_writer_wakes_from_a_rest_however_short(monkeypatch):
+    monkeypatch.setattr(_pace, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(_pace, "_EARLIEST", -1)
+    monkeypatch.setattr(_pace, "_LATEST", 1e-9)  # what is left after a long turn
+    pace = _pace.Pace()
+
+    def take_turns():
+        for _ in range(10_000):
+            pace.invite()
+            pace.rest()
+            pace.rest()
+
+    writer = threading.Thread(target=take_turns)
+    writer.start()
+    writer.join(60)
+    stuck = writer.is_alive()
+    pace.end()
+    assert not stuck
+
+
+def test_the_start_of_a_flood_is_in_the_file_before_its_end_is_written_up(tmp_path, monkeypatch):
+    log, found = tmp_path / "flood.jsonl", []
+
+    def launch(scribe, stamp, *rest, real=Scribe.launch):
+        if stamp.name == "multiply":
+            found.append(b'"add"' in log.read_bytes())
+        real(scribe, stamp, *rest)
+
+    monkeypatch.setattr(Scribe, "launch", launch)
+    for name in "_EARLIEST", "_LATEST", "_LATE":  # The whole flood comes to one turn.
+        monkeypatch.setattr(_pace, name, 3600)
+    x, stream = srt.zeros(4, device="cpu"), srt.current_stream("cpu")
+    with srt.trace.record(log):
+        for _ in range(2000):
+            srt.add(x, 1, out=x)
+            stream.synchronize()
+        srt.multiply(x, 2, out=x)
+    assert found == [True]
