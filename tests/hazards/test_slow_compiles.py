@@ -167,3 +167,14 @@ async def test_a_compiler_that_dies_fails_only_its_kernel():
             (compiler,) = living(os.getpid())
             os.kill(compiler, signal.SIGKILL)
     assert await values(srt.full(1, 2)) == [2]
+
+
+@pytest.mark.parametrize("module", ["types", "signal", "select"])
+async def test_a_programs_own_modules_do_not_reach_the_compiler(module, tmp_path, monkeypatch):
+    (tmp_path / f"{module}.py").write_text("raise SystemExit('not the standard library')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("STREAMRT_CACHE", str(tmp_path))
+    x = srt.full(1, 2, "int32")
+    source = f"__global__ void f(int* x) {{ ++*x; }} // {module}"
+    srt.Kernel(source, "f", [srt.InOut("int32")])(x, **ONE)
+    assert await values(x) == [3]

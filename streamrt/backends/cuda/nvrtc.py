@@ -12,6 +12,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ def compile_apart(request: Request) -> Reply:
             stdin=exchange,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            env={**os.environ, "PYTHONPATH": _search_path()},
             start_new_session=True,  # A program may handle the terminal's Ctrl-C and go on.
         )
         exchange.seek(sent)
@@ -88,6 +89,13 @@ def compile_apart(request: Request) -> Reply:
             return Reply(*marshal.loads(reply))
     output = child.stdout.decode(errors="replace")
     raise ChildProcessError(f"its process ended with status {child.returncode}\n{output}".strip())
+
+
+def _search_path() -> str:
+    """Return our path behind the standard library, so that a program's types.py hides nothing."""
+    standard = sysconfig.get_path("stdlib")
+    paths = standard, f"{standard}/lib-dynload", *map(str, sys.path)
+    return os.pathsep.join(filter(os.path.exists, paths))
 
 
 def _serve(parent: int) -> None:
