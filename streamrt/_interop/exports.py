@@ -5,16 +5,13 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from streamrt._interop import capsules, external, shared
-from streamrt._interop.backend import processor_of
+from streamrt._interop import capsules, external, keeping, shared
 from streamrt._interop.external import refuse_tensor_wait
 from streamrt._model.extent import Extent
 from streamrt._model.layout import contiguous
 from streamrt._runtime import ambient, janitor, ordering
 from streamrt._runtime.leases import Lease
-from streamrt._runtime.line import Line
 from streamrt._runtime.loans import lend
-from streamrt._runtime.memory import when_finished
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.stains import spoiler
@@ -25,12 +22,9 @@ __all__ = ["Export", "device_label", "export", "refuse_tensor_wait"]
 
 
 class Export:
-    """Keeps a region for a consumer, and then for the work that the consumer left on its stream.
+    """Keeps a region for a consumer, and then for the work that the consumer left on its stream."""
 
-    That stream is a line if it is one of ours, and otherwise a handle.
-    """
-
-    def __init__(self, region: Region, consumer: Line | int | None) -> None:
+    def __init__(self, region: Region, consumer: int | None) -> None:
         self.consumer = consumer
         self._region = region
         self.lease: Lease = lend(region.allocation)
@@ -43,19 +37,7 @@ class Export:
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.consumer is not None and not exiting():
-            janitor.later(partial(_release_after, self.consumer, [self.lease]))
-
-
-def _release_after(consumer: Line | int, leases: list[Lease]) -> None:
-    device = leases[0].allocation.device
-    if isinstance(consumer, Line):
-        with lock:  # Foreign work on it is inside blocks, which are commands like any other.
-            # Once a pooled line has retired, its queue may be under another.
-            lines = [consumer] if consumer in device._lines else device._lines
-            on_it = (line for line in lines if line.queue is consumer.queue)
-            when_finished([last for line in on_it for last in line.unfinished()[-1:]], leases.clear)
-    elif not device._lost:
-        processor_of(device).after_consumer(consumer, leases.clear)
+            janitor.later(partial(keeping.keep, self.lease, self.consumer))
 
 
 def device_label(region: Region) -> tuple[int, int]:
@@ -99,7 +81,8 @@ def export(
     with lock:
         region.device._check()
         _check_finished(region, stream)
-        lent = Export(region, external.own_line(region.device, stream) or stream)
+        ours = external.lends(region.device, stream)
+        lent = Export(region, keeping.OUR_STREAM if ours else stream)
     if copy:
         array = region.array().copy()
         extent = Extent(array.ctypes.data, contiguous(layout.dtype, layout.shape))

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 
-from streamrt._interop import handles, shared
+from streamrt._interop import handles, keeping, shared
 from streamrt._interop.backend import fence, handle_of, processor_of
 from streamrt._model.site import Site, describe
 from streamrt._ops import checks
@@ -46,6 +46,7 @@ class Foreign(Command):
     async def perform(self, job: Job) -> None:
         """Lend the queue. On the CPU, where foreign work runs at once, that takes a drain."""
         await fence(job.line)  # It also keeps a wait for earlier work from taking this in.
+        keeping.note_foreign_work(job.stamp)
         try:
             await self.work(job)
         finally:
@@ -179,11 +180,12 @@ def covers(region: Region, consumer: int | None) -> bool:
     return False
 
 
-def own_line(device: Device, consumer: int | None) -> Line | None:
-    """Return the line of a consumer's stream, if that is ours and lent by a block of this task."""
+def lends(device: Device, consumer: int | None) -> bool:
+    """Whether a consumer's stream is one of our own, and lent by a block of this task."""
     lines = (stamp.line for stamp, block in _open_blocks() if not block.wrapped)
-    lent = {handle_of(line): line for line in lines if line.device is device}
-    return lent.get(consumer) if consumer else None
+    return consumer is not None and any(
+        line.device is device and handle_of(line) == consumer for line in lines
+    )
 
 
 def handle(line: Line) -> int:

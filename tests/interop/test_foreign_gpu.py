@@ -13,6 +13,7 @@ import trio.testing
 
 import streamrt as srt
 from streamrt._interop import capsules
+from streamrt._runtime import janitor
 from streamrt.testing import hold
 from tests.interop import foreign
 from tests.interop.foreign import COUNT, ok
@@ -38,6 +39,14 @@ async def keeps_waiting(function, *args):
     with trio.move_on_after(0.05) as scope:
         await function(*args)
     assert scope.cancelled_caught
+
+
+async def allocated_once_tidy(device):
+    """Give the janitor more rounds than it takes to release an export that nothing holds."""
+    for _ in range(5):
+        janitor.later((done := threading.Event()).set)
+        await eventually(done.is_set)
+    return allocated(device)
 
 
 @pytest.mark.parametrize("kind", ["event", "stream", "raw event", "raw stream", "legacy stream"])
@@ -266,11 +275,76 @@ async def test_an_export_to_our_own_stream_is_released_by_it(other, synchronisat
             other.launch(theirs, "move", capsules.read(capsule).address, result)
         held = allocated(device)
         del x, capsule
-        await keeps_waiting(eventually, lambda: allocated(device) < held)
+        assert await allocated_once_tidy(device) == held
         release()
     await eventually(lambda: allocated(device) < held)
     assert other.read(result) == [7] * COUNT
     assert not synchronisations
+
+
+async def test_an_export_is_released_inside_a_block_that_stays_open(other, synchronisations):
+    device, result, x = srt.device(), other.array(), srt.full(COUNT, 7, "int32")
+    await x.wait()
+    async with srt.Stream() as stream, stream.external(reads=[]):
+        theirs = other.device.create_stream(stream)
+        release = other.hold(theirs)
+        other.launch(theirs, "move", address(x, int(theirs.handle)), result)
+        held = allocated(device)
+        del x
+        assert await allocated_once_tidy(device) == held
+        release()
+        await eventually(lambda: allocated(device) < held)
+    assert other.read(result) == [7] * COUNT
+    assert not synchronisations
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+async def test_an_export_outlives_its_use_in_a_block_of_another_task(other, legacy):
+    device, result, arrays = srt.device(), other.array(), []
+
+    async def produce():
+        async with srt.Stream() as stream:
+            x = srt.full(COUNT, 7, "int32")
+            await x.wait()
+            async with stream.external(reads=[x]):
+                arrays.append(x.__dlpack__(stream=1 if legacy else stream.__cuda_stream__()[1]))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(produce)
+    async with srt.Stream() as stream:
+        async with stream.external():
+            theirs = other.device.create_stream(stream)
+            release = other.hold(theirs)
+            other.launch(theirs, "move", capsules.read(arrays[0]).address, result)
+        held = allocated(device)
+        arrays.clear()
+        assert await allocated_once_tidy(device) == held
+        release()
+    await eventually(lambda: allocated(device) < held)
+    assert other.read(result) == [7] * COUNT
+
+
+async def test_an_export_waits_out_a_capture_inside_its_block(other, synchronisations):
+    cu, device, x = other.cu, srt.device(), srt.full(COUNT, 7, "int32")
+    await x.wait()
+    async with srt.Stream() as stream, stream.external(reads=[]):
+        _, handle = stream.__cuda_stream__()
+        other.device.set_current()
+        ok(cu.cuStreamBeginCapture(handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+        address(x, handle)
+        held = allocated(device)
+        del x
+        assert await allocated_once_tidy(device) == held
+        ok(cu.cuGraphDestroy(ok(cu.cuStreamEndCapture(handle))))
+        await eventually(lambda: allocated(device) < held)
+    assert not synchronisations
+
+
+async def test_a_wait_refuses_a_capture_that_began_just_before_its_record(other, monkeypatch):
+    stream, answers = other.stream(), iter([0, 1])
+    monkeypatch.setattr(other.cu, "cuStreamIsCapturing", lambda _: (0, next(answers)))
+    with pytest.raises(ValueError, match="capturing"):
+        await srt.wait(stream)
 
 
 async def test_an_export_to_the_legacy_stream_waits_out_a_capture(

@@ -34,9 +34,15 @@ class _Watch:
 
     def _record(self, stream: int) -> int:
         check_context(self._processor, stream)
-        if call(cu.cuStreamIsCapturing, stream):
-            raise ValueError("the stream is capturing a graph, so nothing runs; wait afterwards")
-        self._event = self._processor.events.record(stream, timed=False)
+        events = self._processor.events
+        _refuse_capturing(stream)
+        event = events.record(stream, timed=False)
+        try:
+            _refuse_capturing(stream)  # Another thread may have begun one, which a query would end.
+        except BaseException:
+            events.retire(event, None)
+            raise
+        self._event = event
         return 1
 
     def start(self, callback: Callback) -> None:
@@ -68,6 +74,11 @@ class _Watch:
         if self._error:
             raise self._error
         return True
+
+
+def _refuse_capturing(stream: int) -> None:
+    if call(cu.cuStreamIsCapturing, stream):
+        raise ValueError("the stream is capturing a graph, so nothing runs; wait afterwards")
 
 
 def _is_pending(event: Handle) -> bool:
