@@ -273,7 +273,7 @@ async def test_an_export_to_our_own_stream_is_released_by_it(other, synchronisat
                 capsule = x.__dlpack__(stream=int(theirs.handle))
             release = other.hold(theirs)
             other.launch(theirs, "move", capsules.read(capsule).address, result)
-        held = allocated(device)
+        held = await allocated_once_tidy(device)
         del x, capsule
         assert await allocated_once_tidy(device) == held
         release()
@@ -289,7 +289,7 @@ async def test_an_export_is_released_inside_a_block_that_stays_open(other, synch
         theirs = other.device.create_stream(stream)
         release = other.hold(theirs)
         other.launch(theirs, "move", address(x, int(theirs.handle)), result)
-        held = allocated(device)
+        held = await allocated_once_tidy(device)
         del x
         assert await allocated_once_tidy(device) == held
         release()
@@ -316,7 +316,7 @@ async def test_an_export_outlives_its_use_in_a_block_of_another_task(other, lega
             theirs = other.device.create_stream(stream)
             release = other.hold(theirs)
             other.launch(theirs, "move", capsules.read(arrays[0]).address, result)
-        held = allocated(device)
+        held = await allocated_once_tidy(device)
         arrays.clear()
         assert await allocated_once_tidy(device) == held
         release()
@@ -332,7 +332,7 @@ async def test_an_export_waits_out_a_capture_inside_its_block(other, synchronisa
         other.device.set_current()
         ok(cu.cuStreamBeginCapture(handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
         address(x, handle)
-        held = allocated(device)
+        held = await allocated_once_tidy(device)
         del x
         assert await allocated_once_tidy(device) == held
         ok(cu.cuGraphDestroy(ok(cu.cuStreamEndCapture(handle))))
