@@ -39,7 +39,9 @@ class Compound(Command):
         self.nets = nets
         self.members = members
         inner = [member for member in members if isinstance(member, Compound)]
-        self.has_loop: bool = self.stops_whole or any(each.has_loop for each in inner)
+        inner_loop = any(each.has_loop for each in inner)
+        self.has_loop: bool = self.stops_whole or inner_loop
+        self.stop_may_spoil = inner_loop or not self.stops_whole
         self._all_nets: list[Net] = list(dict.fromkeys(chain(nets, *(x._all_nets for x in inner))))
         self._edition: Edition | None = None
 

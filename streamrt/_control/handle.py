@@ -24,9 +24,10 @@ on_loop_launch: "ContextVar[Callable[[Handle[Any]], None] | None]" = ContextVar(
 class Handle(Generic[T]):
     """One launch of a net, a loop or a branch. Dropping it does not stop the work."""
 
-    def __init__(self, job: Job | None, stops_whole: bool) -> None:
+    def __init__(self, job: Job | None, command: Compound) -> None:
         self._launched = job
-        self._stops_whole = stops_whole
+        self._stops_whole = command.stops_whole
+        self._stop_may_spoil = command.stop_may_spoil
 
     @property
     def _job(self) -> Job:
@@ -76,7 +77,7 @@ def start(command: Compound, devices: Sequence[Device], stream: Stream | None) -
     if stream is not None and ambient.line_of(stream).device in devices:
         device = stream.device
     job = submit.send(ambient.target_for(device, stream), command)
-    handle: Handle[T] = Handle(job, command.stops_whole)
+    handle: Handle[T] = Handle(job, command)
     if job and command.has_loop and (tell := on_loop_launch.get()):
         tell(handle)
     return handle

@@ -16,15 +16,23 @@ class Launches:
     or behind a shield, would take a stopped loop for a finished one, and might repeat it for ever.
     """
 
-    __slots__ = ("_handles", "_items", "_open")
+    __slots__ = ("_handles", "_items", "_mates", "_open")
 
     def __init__(self, items: Sequence["Item"]) -> None:
         self._items = items
         self._handles: list[Handle[Any]] = []
+        self._mates: tuple[Item, ...] = ()
+        """The items that a later stage has put in one batch with these."""
         self._open = True
 
     def __enter__(self) -> None:
         on_loop_launch.set(self._add)
+        if len(self._items) > 1:
+            earlier = tuple({each for item in self._items for each in item.launches})
+            for each in earlier:
+                each._mates += tuple(self._items)
+            for item in self._items:
+                item.launches = earlier
 
     def _add(self, handle: Handle[Any]) -> None:
         if self._open:  # a task that the function started may keep its context for long
@@ -33,7 +41,7 @@ class Launches:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._open = False
         if kind:
-            self._stop()
+            self._stop(gently=False)
         elif self._handles:
             for item in self._items:
                 item.launches += (self,)
@@ -42,9 +50,13 @@ class Launches:
     def stop_if_unwanted(self) -> None:
         """Stop the loops if every item of the call is over."""
         if all(item.over for item in self._items):
-            self._stop()
+            self._stop(gently=not all(item.over for item in self._mates))
 
-    def _stop(self) -> None:
+    def _stop(self, gently: bool) -> None:
+        """With `gently`, spare what would leave spoiled memory, and so fail a whole batch."""
         handles, self._handles = self._handles, []
         for handle in handles:
-            handle._cancel()
+            if gently and handle._stop_may_spoil:
+                self._handles.append(handle)
+            else:
+                handle._cancel()

@@ -118,6 +118,57 @@ def test_a_batchs_loop_runs_until_its_last_item_is_cancelled(run, device):
     run(main)
 
 
+def nested(loop):
+    with srt.capture() as body:
+        loop.launch()
+        srt.copy(False, out=(going := srt.empty((), bool)))
+    srt.copy(True, out=going)
+    return srt.While(going, body).launch()
+
+
+@pytest.mark.parametrize("launch", [inside_a_net, inside_a_branch, nested])
+def test_a_cancel_spoils_nothing_for_the_rest_of_a_later_batch(run, device, launch):
+    counting, gates, batches = Counting(launch), [], []
+
+    def held_at_first(limit):
+        if not gates:
+            gates.append(srt.testing.hold(srt.current_stream()))
+        return counting(limit)
+
+    def add_up(counts):
+        batches.append(counts)
+        return [srt.add(*counts) for _ in counts]
+
+    async def main():
+        adding = srt.Stage(add_up, on=device, batch=2, max_wait=3600)
+        stages = srt.Stage(held_at_first, on=device), adding, srt.Stage(int)
+        async with srt.Pipeline(*stages) as pipe, background(pipe.submit, 3) as results:
+            async with background(pipe.submit, 4):
+                await eventually(lambda: batches)
+            await settle()
+            gates[0].release()
+            await eventually(lambda: results)
+        assert results == [7]
+
+    run(main)
+
+
+def test_a_net_that_a_batch_shares_stops_with_its_last_item(run, device):
+    counting, batches = Counting(inside_a_net), []
+
+    async def main():
+        batching = srt.Stage(lambda xs: batches.append(1) or xs, on=device, batch=2, max_wait=3600)
+        async with srt.Pipeline(srt.Stage(counting, on=device), batching) as pipe:
+            async with background(pipe.submit, 3):
+                async with background(pipe.submit, None):
+                    await eventually(lambda: batches)
+                await settle()
+                assert not any(handle._job.stopping.fired for handle in counting.handles)
+            await eventually(lambda: all(each._job.stamp.done() for each in counting.handles))
+
+    run(main)
+
+
 def test_a_thread_keeps_its_loop_until_its_function_returns(run, device):
     counting, gate = Counting(), Turnstile()
 
