@@ -1,5 +1,6 @@
 """The command-line application, and how it reports errors."""
 
+import io
 import sys
 
 import typer
@@ -15,8 +16,11 @@ app = typer.Typer(
 
 
 @app.callback()
-def _root() -> None:
+def _root(context: typer.Context) -> None:
     """Asynchronous streams and events, on CUDA and on the CPU."""
+    # A terminal may lack a character of a report. Under `record`, the output is the program's.
+    if context.invoked_subcommand != "record" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """`streamrt record`, which runs a program as Python would."""
 
+import builtins
 import importlib.util
 import runpy
 import sys
@@ -13,6 +14,9 @@ from streamrt.cli.options import Output, Overwrite, bad_arguments, refuse_replac
 
 SETTINGS = {"allow_interspersed_args": False}
 """Everything after the program's name is the program's."""
+
+_GLOBALS = {"__builtins__": builtins}
+"""In a main program it is the module, where `exec` would put a dictionary."""
 
 
 def record(
@@ -37,11 +41,11 @@ def record(
         Recorder(output, values, max_bytes, overwrite)
     try:
         if module:
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
+            runpy.run_module(name, _GLOBALS, run_name="__main__", alter_sys=True)
         elif name.endswith(".py"):
             _run_script(Path(name).absolute())
         else:
-            runpy.run_path(name, run_name="__main__")
+            runpy.run_path(name, _GLOBALS, run_name="__main__")
     except (Exception, KeyboardInterrupt) as error:
         traceback = error.__traceback__
         while traceback and traceback.tb_frame.f_globals.get("__name__") in {__name__, "runpy"}:
@@ -53,7 +57,7 @@ def record(
 def _run_script(path: Path) -> None:
     """Unlike runpy, make `__file__` absolute and keep `__main__` for threads, as Python does."""
     main = sys.modules["__main__"] = ModuleType("__main__")
-    main.__file__ = str(path)
+    vars(main).update(_GLOBALS, __file__=str(path))
     exec(compile(path.read_bytes(), path, "exec"), vars(main))
 
 

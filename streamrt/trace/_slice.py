@@ -7,10 +7,10 @@ it on a stream stay out, with their values, and the order that they carried beco
 import json
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from streamrt._support import log
 from streamrt._support.files import atomic_write
 from streamrt.trace import _records as rec
 from streamrt.trace import _values as stored
@@ -41,6 +41,8 @@ def slice(  # noqa: A001
     if not where:
         raise ValueError("say which commands to keep, as in request_id=42")
     folder, source = stored.folder_of(output), stored.folder_of(Path(path))
+    if Path(path).exists() and not Path(path).is_file():
+        raise ValueError(f"{path} can be read only once; save the trace to a file to slice it")
     if folder.resolve() == source.resolve() or (output.exists() and output.samefile(path)):
         raise ValueError(f"{output} would replace the trace or its values; choose another name")
     if not overwrite:
@@ -66,12 +68,27 @@ def slice(  # noqa: A001
         for record in cutter:
             file.write(rec.encode_lines([record]))
         clear_values(output)
-        for name in cutter.values:
-            with suppress(FileNotFoundError):  # a replay will name it
-                data = stored.load(source, name)
-                folder.mkdir(mode=0o700, exist_ok=True)
-                (folder / f"{name}.bin").write_bytes(data)
+        _copy_values(cutter.values, source, folder)
     return len(kept)
+
+
+def _copy_values(names: set[str], source: Path, target: Path) -> None:
+    missing = 0
+    for name in names:
+        try:
+            data = stored.load(source, name)
+        except FileNotFoundError:
+            missing += 1
+        else:
+            target.mkdir(mode=0o700, exist_ok=True)
+            (target / f"{name}.bin").write_bytes(data)
+    if missing:
+        log.warning(
+            "the slice lacks stored values, so it will not replay whole; keep the folder of "
+            "values beside the trace",
+            missing=missing,
+            folder=str(source),
+        )
 
 
 def _text(value: object) -> str:

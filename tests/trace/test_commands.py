@@ -76,6 +76,13 @@ def test_a_slip_of_the_hand_destroys_no_file(command, tmp_path):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 
+def test_an_output_that_lacks_characters_still_gets_the_report(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "iso8859-5")
+    code, output, errors = cli_process("show", "main_job.jsonl", cwd=TRACES)
+    assert (code, errors) == (0, "")
+    assert output.startswith("15 commands")
+
+
 def test_an_id_that_is_not_there_gets_its_neighbours():
     assert "the nearest ids are [5, 6]" in cli("replay", TRACES / "nan.jsonl", "--until", 9)[2]
 
@@ -97,7 +104,7 @@ def test_record_runs_a_program_as_python_would(tmp_path):
     (tmp_path / "sibling.py").write_text("SIZE = 3")
     (tmp_path / "app.py").write_text(
         "import sys, threading, sibling, streamrt as srt\n"
-        "print(__name__, sys.argv, __file__)\n"
+        "__builtins__.print(__name__, sys.argv, __file__)\n"
         "late = lambda: (threading.main_thread().join(), srt.zeros(sibling.SIZE, device='cpu'))\n"
         "threading.Thread(target=late).start()\n"
         "sys.exit(7) if sys.argv[1:] else open('missing')\n"

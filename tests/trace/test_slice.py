@@ -1,14 +1,17 @@
 """Slices hold a request and what it needed, and nothing of anyone else's."""
 
+import os
 import random
+import shutil
 
 import numpy as np
 import pytest
 import trio
 from structlog.contextvars import bound_contextvars
+from structlog.testing import capture_logs
 
 import streamrt as srt
-from tests.trace.tools import lines, recorded
+from tests.trace.tools import TRACES, lines, recorded
 
 
 def cut(log, request):
@@ -105,3 +108,16 @@ def test_an_empty_slice_or_one_over_another_file_is_refused(log):
     output.write_text("mine")
     with pytest.raises(FileExistsError):
         srt.trace.slice(log, output, {"request_id": 1})
+
+
+def test_a_pipe_is_refused_by_name(log):
+    os.mkfifo(log)
+    with pytest.raises(ValueError, match="can be read only once"):
+        srt.trace.slice(log, log.with_name("one.jsonl"), {"request_id": 42})
+
+
+def test_a_slice_says_when_the_values_were_left_behind(log):
+    shutil.copy(TRACES / "main_job.jsonl", log)
+    with capture_logs() as warnings:
+        assert srt.trace.slice(log, log.with_name("one.jsonl"), {"request_id": 42}) == 5
+    assert [each["folder"] for each in warnings] == [str(log.with_suffix(".values"))]
