@@ -12,7 +12,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
-import numpy as np
 import pytest
 import trio
 
@@ -283,7 +282,7 @@ def test_an_interrupt_at_any_point_of_an_enqueue_leaves_the_streams_working():
 
 def test_dropping_a_tensor_runs_no_bytecode_in_which_ctrl_c_would_be_lost(device):
     before = allocated(device)
-    tensors, calls = [srt.empty(64), srt.from_dlpack(np.zeros(4))], []
+    tensors, calls = [srt.empty(64), srt.empty(64)[::2]], []
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
     tensors.clear()
     sys.setprofile(None)

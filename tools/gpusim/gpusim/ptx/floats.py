@@ -8,10 +8,10 @@ import numpy as np
 
 from gpusim.ptx.instruction import FLOATS, TYPES, Instruction, Step, handles, storage
 from gpusim.ptx.rounding import (
-    FORMATS,
     MODES,
     flush,
     from_integer,
+    limits,
     narrow,
     rounded,
     rounded_to_odd,
@@ -129,7 +129,7 @@ def copy_sign(i: Instruction) -> Step:
 
 @handles("testp", "finite infinite number notanumber normal subnormal", floats=True)
 def classify(i: Instruction) -> Step:
-    tiny = FORMATS[i.type].smallest_normal
+    tiny = limits(i.type).smallest_normal
     tests: dict[str, Function] = {
         "finite": np.isfinite,
         "infinite": np.isinf,

@@ -4,7 +4,6 @@ import ctypes
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gpusim.options import options
@@ -13,12 +12,16 @@ from gpusim.ptx.threads import Value
 # In the order of rounding.c.
 OPERATIONS = ("add", "sub", "mul", "div", "sqrt", "fma")
 MODES = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
-FORMATS = {
-    "f16": ml_dtypes.finfo(np.float16),
-    "bf16": ml_dtypes.finfo(ml_dtypes.bfloat16),
-    "f32": ml_dtypes.finfo(np.float32),
-    "f64": ml_dtypes.finfo(np.float64),
-}
+
+
+@functools.cache
+def limits(name: str) -> Any:
+    """The finfo of a format."""
+    if name != "bf16":
+        return np.finfo(f"float{name[1:]}")
+    import ml_dtypes  # late, since we share the process of programs that test their own imports
+
+    return ml_dtypes.finfo(ml_dtypes.bfloat16)
 
 
 @functools.cache
@@ -59,7 +62,7 @@ def narrow(value: Value, name: str, mode: str = "rn") -> Value:
     if name == "f64":
         return value.astype(np.float64, copy=False)
     if mode != "rn" or name == "bf16":
-        info = FORMATS[name]
+        info = limits(name)
         largest = float(info.max)
         value = value.astype(np.float64)
         unit = np.maximum(np.frexp(value)[1] - 1, info.minexp) - info.nmant
@@ -76,7 +79,7 @@ def narrow(value: Value, name: str, mode: str = "rn") -> Value:
 
 def flush(value: Value, name: str) -> Value:
     """Replace subnormals of that format by zeros of the same sign."""
-    return np.where(np.abs(value) < float(FORMATS[name].smallest_normal), value * 0, value)
+    return np.where(np.abs(value) < float(limits(name).smallest_normal), value * 0, value)
 
 
 def from_integer(value: Value, name: str, mode: str) -> Value:
