@@ -9,7 +9,9 @@ from math import inf
 from time import monotonic, sleep
 
 # Seconds from the start of a turn until the next may start, should start, and is late.
-_EARLIEST, _LATEST, _LATE = 0.08, 0.1, 0.12
+_EARLIEST, _LATEST, _LATE = 0.08, 0.1, 0.11
+
+_LONG_TURN = 0.02
 
 _BEHIND = 8192
 _PAUSE = 50e-6
@@ -28,9 +30,11 @@ class Pace:
     def _start_turn(self) -> None:
         self._started = monotonic()
         self._welcome_at = self._started + _EARLIEST
+        self._late_at = self._started + _LONG_TURN
 
     def rest(self) -> bool:
         """Wait for the next turn, and return whether the recording goes on."""
+        self._late_at = self._started + _LATE
         if not self._ended:
             self._bell.acquire(timeout=max(self._started + _LATEST - monotonic(), 0))
         self._start_turn()
@@ -45,8 +49,9 @@ class Pace:
     def hurry(self, behind: int) -> None:
         """From a busy program, make room for a writer that has `behind` notes to write."""
         self.invite()
-        # A busy event loop lets go of the GIL so briefly that the writer may never get it.
-        if behind > _BEHIND or monotonic() > self._started + _LATE:
+        # A busy event loop lets go of the GIL so briefly that the writer may never get it, be it
+        # to start a turn or to finish one.
+        if behind > _BEHIND or monotonic() > self._late_at:
             sleep(_PAUSE)
 
     def end(self) -> None:

@@ -1,6 +1,7 @@
 """A recording reaches its file promptly, so that it survives a kill."""
 
 import threading
+from unittest import mock
 
 import streamrt as srt
 from streamrt.trace import _pace
@@ -25,6 +26,23 @@ def test_the_writer_wakes_from_a_rest_however_short(monkeypatch):
     stuck = writer.is_alive()
     pace.end()
     assert not stuck
+
+
+def test_a_busy_program_pauses_for_a_turn_that_drags_or_is_overdue(monkeypatch):
+    clock, pauses = [0.0], []
+    monkeypatch.setattr(_pace, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(_pace, "sleep", lambda _: pauses.append(clock[0]))
+    pace = _pace.Pace()
+
+    def hurry_at(*moments):
+        for clock[0] in moments:
+            pace.hurry(1)
+
+    hurry_at(0.01, 0.05)
+    pace._bell = mock.Mock(acquire=lambda timeout: hurry_at(0.06, 0.09, 0.15))
+    pace.rest()
+    hurry_at(0.16, 0.2)
+    assert pauses == [0.05, 0.15, 0.2]
 
 
 def test_the_start_of_a_flood_is_in_the_file_before_its_end_is_written_up(tmp_path, monkeypatch):
