@@ -7,7 +7,7 @@ from collections.abc import MutableMapping, Sequence
 from contextvars import Context
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 from structlog.contextvars import get_contextvars
@@ -15,7 +15,7 @@ from structlog.contextvars import get_contextvars
 from streamrt._model.layout import Layout
 from streamrt._model.site import Site, describe
 from streamrt._model.specs import Source
-from streamrt._runtime.line import Line
+from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Allocation, Region
 from streamrt.trace import _records as rec
 from streamrt.trace._describe import is_foreign, plan_record
@@ -23,6 +23,8 @@ from streamrt.trace._work import Work
 
 MAX_TEXT = 4096
 MAX_ITEMS = 256
+
+_Launch: TypeAlias = tuple[int, int, tuple[rec.Ref, ...], tuple[rec.Ref, ...], int | None]
 
 _MAX_CACHED = 16384
 _NOTHING = Work[Region]("nothing", "opaque", None, (), ())
@@ -79,6 +81,7 @@ class Names:
         self._streams: dict[Line, int] = {}
         self._places: dict[Allocation, tuple[int, int]] = {}
         self._refs: dict[Region, rec.Ref] = {}
+        self._launches: dict[tuple[object, ...], _Launch] = {}
         self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
         self._contexts: dict[tuple[str, str], rec.Context] = {}
         self._layouts: dict[Layout, int] = {}
@@ -94,7 +97,7 @@ class Names:
         """Define everything afresh from now on."""
         self._streams.clear()
         self._places.clear()
-        self._refs.clear()
+        self._forget_regions()
         for cache in self._caches:
             cache.clear()
         self._last_context = None, None, None
@@ -104,11 +107,15 @@ class Names:
         for line in closed:
             del self.streams[line]
             self._streams.pop(line, None)
-        self._refs.clear()
+        self._forget_regions()
         self._last_context = None, None, None
         for cache in self._caches:
             if len(cache) > _MAX_CACHED:
                 cache.clear()
+
+    def _forget_regions(self) -> None:
+        self._refs.clear()
+        self._launches.clear()
 
     def stream(self, line: Line) -> int:
         """Return the number of a stream."""
@@ -224,6 +231,20 @@ class Names:
             parameters = tuple((each.dtype.name, each.access) for each in spec.parameters)
             self._out.append(rec.Kernel(number, spec.name, spec.text, parameters))
         return number
+
+    def launch(
+        self, stamp: Stamp, plan: object, regions: tuple[Region, ...], inputs: int
+    ) -> _Launch:
+        """Return the stream, site, reads, writes and plan of a launch. Loops repeat them all."""
+        code, offset = stamp.site
+        key = stamp.line, id(code), offset, plan, regions
+        if (found := self._launches.get(key)) is None:
+            refs = self.regions(regions)
+            found = self._launches[key] = (
+                self.stream(stamp.line), self.site(stamp.site), refs[:inputs], refs[inputs:],
+                self.plan(plan, regions, inputs)[0] if plan else None,
+            )  # fmt: skip
+        return found
 
     def step(self, work: Work[Region]) -> rec.Step:
         """Return the fields that a command shares with the members of nets."""

@@ -13,7 +13,9 @@ _EARLIEST, _LATEST, _LATE = 0.08, 0.1, 0.11
 
 _LONG_TURN = 0.02
 
-_BEHIND = 8192
+_BEHIND = 200
+"""Notes that start a turn early. More would leave the cache and set off the garbage collector."""
+
 _PAUSE = 50e-6
 
 
@@ -48,10 +50,12 @@ class Pace:
 
     def hurry(self, behind: int) -> None:
         """From a busy program, make room for a writer that has `behind` notes to write."""
+        if crowded := behind > _BEHIND:
+            self._welcome_at = 0
         self.invite()
         # A busy event loop lets go of the GIL so briefly that the writer may never get it, be it
         # to start a turn or to finish one.
-        if behind > _BEHIND or monotonic() > self._late_at:
+        if crowded or monotonic() > self._late_at:
             sleep(_PAUSE)
 
     def end(self) -> None:

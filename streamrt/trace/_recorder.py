@@ -5,7 +5,7 @@ import itertools
 import operator
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import Context, copy_context
 from pathlib import Path
@@ -140,8 +140,8 @@ class Recorder:
                     if stamp.line.device._lost or not stamp.poll():
                         running.add(stamp.line)
 
-    def _note(self, *note: Any) -> None:
-        self._notes.append((*note, current_task(), self._variables()))
+    def _note(self, method: Callable[..., None], *fields: Any) -> None:
+        self._notes.append((method, self._scribe, *fields, current_task(), self._variables()))
         if len(self._notes) >= self._look_at:
             self._let_writer_catch_up()
 
@@ -179,11 +179,12 @@ class Recorder:
         self._position = stamp.position
         # The note is one flat tuple, since the collector's passes over each object that waits for
         # the writer would cost as much as all the rest.
-        note: Note = (
-            Scribe.launch, stamp, plan, self._submitted, self._start, end,
-            current_task(), self._variables(), len(reads), *reads, *writes,
+        regions = (*reads, *writes)
+        note = (
+            Scribe.launch, self._scribe, stamp, plan, self._submitted, self._start, end,
+            current_task(), self._variables(), len(reads), *regions,
         )  # fmt: skip
-        self._ledger.see(note[9:])
+        self._ledger.see(regions)
         self._notes.append(note)
         if len(self._notes) >= self._look_at:
             self._let_writer_catch_up()
@@ -227,7 +228,7 @@ class Recorder:
         return number
 
     def woken(self, wait: int) -> None:
-        self._notes.append((Scribe.wake, wait, monotonic()))
+        self._notes.append((Scribe.wake, self._scribe, wait, monotonic()))
 
     def returned(self, allocation: Allocation) -> None:
         if contents := self._scribe.written.get(allocation):
@@ -237,7 +238,7 @@ class Recorder:
         allocation, scribe = whole.allocation, self._scribe
         if allocation in scribe.wholes:
             scribe.written.pop(allocation, None)
-            self._notes.append((Scribe.free, allocation))
+            self._notes.append((Scribe.free, scribe, allocation))
 
 
 def _leave_to_parent() -> None:

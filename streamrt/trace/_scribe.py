@@ -1,12 +1,13 @@
 """The writer's side of a recording: from the hooks' notes to records, and on to the file."""
 
-import math
 import time
 from collections import deque
 from collections.abc import Sequence
 from contextvars import Context
 from importlib import import_module
 from itertools import islice
+from math import inf, isnan
+from operator import call
 from typing import Any, TypeAlias
 
 from streamrt._model.site import Site
@@ -23,7 +24,7 @@ from streamrt.trace._watch import Timer, Written
 from streamrt.trace._work import Work
 
 Note: TypeAlias = tuple[Any, ...]
-"""A method of the scribe, unbound to spare the collector an object, and then its arguments."""
+"""A method of the scribe, unbound to spare the collector an object, and then all its arguments."""
 
 Ending: TypeAlias = Timestamp | list[float]
 """The device's clock, or if the queue was too full to read it, a place for the host's."""
@@ -64,7 +65,8 @@ class Scribe:
         self._out.append(rec.Trace(rec.VERSION, self._began, values, part, release))
 
     def _since(self, moment: float) -> float:
-        return int((moment - self._zero) * 1e9) / 1e9
+        """Return a time in the trace, in whole nanoseconds to keep the text short. NaN stays."""
+        return (moment - self._zero) * 1e9 // 1 / 1e9
 
     def write(self, notes: list[Note]) -> None:
         """Take the notes so far out of a list, and write them and the commands that have ended."""
@@ -75,7 +77,7 @@ class Scribe:
         for start in range(0, len(batch), _FLUSH_EVERY):
             self._log.flush()  # After a flood, the oldest notes cannot wait for all the rest.
             for note in batch[start : start + _FLUSH_EVERY]:
-                note[0](self, *note[1:])
+                call(*note)
                 if len(out) > _CHUNK:
                     self._emit()
         for line in list(self._pending):
@@ -184,19 +186,12 @@ class Scribe:
     ) -> None:
         """Write a launch or an upload that needed no job. The first regions are its `inputs`."""
         names, line = self._names, stamp.line
-        context, refs = names.context(task, variables), names.regions(regions)
+        context = names.context(task, variables)
+        stream, site, reads, writes, plan_number = names.launch(stamp, plan, regions, inputs)
         command = rec.Command(
-            self._number(stamp),
-            self._since(submitted),
-            names.stream(line),
-            context.id,
-            stamp.name,
-            "launch" if plan else "upload",
-            names.site(stamp.site),
-            refs[:inputs],
-            refs[inputs:],
-            names.plan(plan, regions, inputs)[0] if plan else None,
-        )
+            self._number(stamp), self._since(submitted), stream, context.id, stamp.name,
+            "launch" if plan else "upload", site, reads, writes, plan_number,
+        )  # fmt: skip
         # Most launches are over by the time that the writer hears of them.
         over = line not in self._pending and stamp.done() and not line.device._lost
         if over and (done := self._timed(command, line, submitted, start, end)):
@@ -297,16 +292,18 @@ class Scribe:
         if start:
             began = self._place(device, start, submitted)
         else:
-            began = max(self._ends.get(line, 0.0), command.timestamp)
+            began = self._ends.get(line, 0.0)
+            if began < command.timestamp:  # max() costs five times as much
+                began = command.timestamp
         if not isinstance(end, list):
             ended = self._place(device, end, submitted)
         elif end and not device._lost:
             ended = self._since(end[0])
         else:
             return None
-        if math.isnan(ended):  # the clock of a lost device was never read
+        if isnan(ended):  # the clock of a lost device was never read
             return None
-        ended = self._ends[line] = max(began, ended)
+        ended = self._ends[line] = ended if ended > began else began
         return rec.Done(command.id, began, ended)
 
     def _place(self, device: Device, reading: Timestamp, submitted: float) -> float:
@@ -315,12 +312,12 @@ class Scribe:
         No reading is taken before it was submitted, and one on an idle stream is taken just then.
         So the least offset that keeps this true is the right one.
         """
-        origin, offset = self._clocks.get(device) or (reading, -math.inf)
+        origin, offset = self._clocks.get(device) or (reading, -inf)
         seconds = reading.since(origin)
         if submitted - seconds > offset:
             offset = submitted - seconds
             self._clocks[device] = origin, offset
-        return seconds if math.isnan(seconds) else self._since(seconds + offset)
+        return self._since(seconds + offset)
 
     def _job_done(self, command: rec.Command, timer: Timer, line: Line) -> rec.Done | None:
         if not timer.whole:

@@ -150,7 +150,7 @@ def test_the_cap_keeps_the_newest_part_and_the_hang(log):
 
 def test_the_cap_counts_values_and_replay_names_what_is_gone(log, monkeypatch):
     # A writer that keeps up may start a part just in time for `total` to be stored again.
-    for name in "_EARLIEST", "_LATEST":
+    for name in "_EARLIEST", "_LATEST", "_BEHIND":
         monkeypatch.setattr(_pace, name, 3600)
 
     async def main():

@@ -54,8 +54,8 @@ def test_the_start_of_a_flood_is_in_the_file_before_its_end_is_written_up(tmp_pa
         real(scribe, stamp, *rest)
 
     monkeypatch.setattr(Scribe, "launch", launch)
-    for name in "_EARLIEST", "_LATEST", "_LATE":  # The whole flood comes to one turn.
-        monkeypatch.setattr(_pace, name, 3600)
+    for name in "_EARLIEST", "_LATEST", "_LATE", "_BEHIND":  # The whole flood comes to one turn.
+        monkeypatch.setattr(_pace, name, 10_000)
     x, stream = srt.zeros(4, device="cpu"), srt.current_stream("cpu")
     with srt.trace.record(log):
         for _ in range(2000):
