@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ def compile_here(request: Request) -> Reply:
 def compile_apart(request: Request) -> Reply:
     """Compile in a child that dies with this thread, or raise ChildProcessError. Blocks."""
     # The reply follows the request in one file. On stdout, a site hook's print could spoil it.
-    with os.fdopen(os.memfd_create("streamrt-nvrtc"), "w+b") as exchange:
+    with tempfile.TemporaryFile() as exchange:
         sent = exchange.write(marshal.dumps(tuple(request)))
         exchange.seek(0)
         child = subprocess.run(
