@@ -74,12 +74,13 @@ async def requests(commands: int) -> None:
             stream.device.default_stream.record().block(stream)
 
 
-def checking(log: Path, commands: int) -> tuple[float, float]:
-    """Return the seconds and the peak bytes of a process that checks a real recording."""
+def checking(log: Path, commands: int, times: int = 1) -> tuple[float, float]:
+    """Return the mean seconds and peak bytes of processes that check a real recording."""
     with srt.trace.record(log, overwrite=True, max_bytes=8 << 30), srt.DeviceGuard("cpu"):
         trio.run(requests, commands)
     command = [sys.executable, "-c", CHECK, str(log), str(commands)]
-    seconds, peak = map(float, subprocess.check_output(command).split())
+    runs = [[*map(float, subprocess.check_output(command).split())] for _ in range(times)]
+    seconds, peak = np.mean(runs, axis=0)
     return seconds, peak
 
 
@@ -98,7 +99,7 @@ def rows() -> Iterator[Race | Figure]:
         extra = small.medians[OURS] - small.medians[PLAIN]
         yield Figure("Recording adds to a command", extra * 1e6, "µs", at_most=10)
 
-        tenth, _ = checking(log, 100_000)
+        tenth, _ = checking(log, 100_000, times=10)  # as long in all, to meet the same noise
         seconds, peak = checking(log, 1_000_000)
         yield Figure("Checking a million commands", seconds, "s", at_most=20)
         yield Figure("Checking a million commands, peak memory", peak / 1e6, "MB", at_most=500)
