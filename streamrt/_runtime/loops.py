@@ -149,8 +149,10 @@ def interrupt_check() -> Callable[[], None]:
 
 def current_task() -> object:
     """Return the running task, or the thread if there is none."""
-    library = sniffio.thread_local.name or _library()  # a recording asks for every command
-    if library == "trio":
-        return sys.modules["trio"].lowlevel.current_task()
-    task = sys.modules["asyncio"].current_task() if library == "asyncio" else None
-    return task or threading.current_thread()
+    match _library():
+        case "trio":
+            return sys.modules["trio"].lowlevel.current_task()
+        case "asyncio" if task := sys.modules["asyncio"].current_task():
+            return task
+        case _:
+            return threading.current_thread()
