@@ -23,11 +23,12 @@ HANG = """
 
     async def main():
         loop, count = counter_loop(None)
-        loop.launch()
-        await srt.add(count, 1).wait()
+        await count.wait()  # or a slow compile of its fill could pass for the hang
+        with srt.trace.record(sys.argv[1]):
+            loop.launch()
+            await srt.add(count, 1).wait()
 
-    with srt.trace.record(sys.argv[1]):
-        trio.run(main)
+    trio.run(main)
 """
 
 
