@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import final
+from typing import Any, final
 
 from streamrt._control.compound import Compound, Series, devices_of
 from streamrt._control.fusion import fuse
@@ -32,6 +32,8 @@ class Net:
         self._unseen: list[Allocation] = []
         self._unusable: str | None = "was not made by `with capture() as net`"
         self._last_fused: tuple[int, Sequence[Command]] = (-1, ())
+        self._description: Any = None
+        """For recordings, which describe a net once."""
 
     def launch(self, stream: Stream | None = None) -> Handle[None]:
         """Enqueue the commands. Inside another capture, record them there."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from streamrt._control.compound import Compound, Series
 from streamrt._control.decisions import BranchCommand, LoopCommand
@@ -22,7 +21,6 @@ TRANSFER = object()
 """The plan of a copy between devices."""
 
 _KINDS: dict[type, rec.Kind] = {
-    Launch: "launch",
     Transfer: "launch",
     Upload: "upload",
     Arrival: "upload",
@@ -35,29 +33,40 @@ _KINDS: dict[type, rec.Kind] = {
     BranchCommand: "if",
 }
 
-_nets: "WeakKeyDictionary[Net, tuple[Work[Region], ...]]" = WeakKeyDictionary()
+
+class Members(list[Work[Region]]):
+    """A net's description. It carries its own number, so that no table outlives the net."""
+
+    written: tuple[object, int] = None, 0
+    """The part of a log that last defined it, and its number there."""
+
+
+_NO_MEMBERS = Members()
 
 
 def describe(command: Command) -> Work[Region]:
     """Return what a command does. One of an unknown class is opaque."""
-    kind = _KINDS.get(type(command), "opaque")
-    work = Work(command.name, kind, command.site, command.reads, command.writes)
+    name, site, reads, writes = command.name, command.site, command.reads, command.writes
     if isinstance(command, Launch):
-        work.kind, work.plan, work.words = "launch", command.plan, command.words
-    elif kind == "launch":
+        return Work(name, "launch", site, reads, writes, command.plan, command.words)
+    kind = _KINDS.get(type(command), "opaque")
+    work = Work(name, kind, site, reads, writes)
+    if kind == "launch":
         work.plan = TRANSFER
     elif isinstance(command, Compound):
         work.nets = tuple(map(_members, command.nets))
     elif kind == "net":
-        work.nets = (tuple(map(describe, command.parts())),)
+        work.nets = (Members(map(describe, command.parts())),)
     return work
 
 
-def _members(net: Net) -> tuple[Work[Region], ...]:
-    """Describe a net once, so that it always gives the same objects and is written once."""
+def _members(net: Net) -> Members:
+    """Describe a net once, so that it always gives the same object and is written once."""
     if not (commands := net._recorded()):
-        return ()
-    return _nets.get(net) or _nets.setdefault(net, tuple(map(describe, commands)))
+        return _NO_MEMBERS
+    members: Members = net._description or Members(map(describe, commands))
+    net._description = members
+    return members
 
 
 def plan_record(

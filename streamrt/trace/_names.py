@@ -3,31 +3,33 @@
 import itertools
 import math
 import threading
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from structlog.contextvars import get_contextvars
 
 from streamrt._model.layout import Layout
-from streamrt._model.site import Site, describe
+from streamrt._model.site import Lines, Site
 from streamrt._model.specs import Source
+from streamrt._runtime.device import Device
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Allocation, Region
 from streamrt.trace import _records as rec
-from streamrt.trace._describe import is_foreign, plan_record
+from streamrt.trace._describe import Members, is_foreign, plan_record
 from streamrt.trace._work import Work
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 MAX_TEXT = 4096
 MAX_ITEMS = 256
 
-_Launch: TypeAlias = tuple[int, int, tuple[rec.Ref, ...], tuple[rec.Ref, ...], int | None]
-
 _MAX_CACHED = 16384
-_NOTHING = Work[Region]("nothing", "opaque", None, (), ())
 
 
 def text(value: str) -> str:
@@ -61,6 +63,39 @@ def _layout_record(number: int, layout: Layout) -> rec.Layout:
     return rec.Layout(number, layout.dtype.name, layout.shape, layout.strides)
 
 
+class _Table(dict[K, V]):
+    """Fills itself in, so that a key that it knows costs no Python call."""
+
+    def __init__(self, make: Callable[[K], V]) -> None:
+        self._make = make
+
+    def __missing__(self, key: K) -> V:
+        value = self[key] = self._make(key)
+        return value
+
+
+@dataclass(slots=True)
+class _Code:
+    """The sites of one function. `lines` keeps it alive, so that its id stays its own."""
+
+    file: str
+    function: str
+    lines: Lines
+    sites: dict[int, int]
+
+
+@dataclass(slots=True)
+class LaunchNumbers:
+    """One line of the program, launching one plan on one stream, with its latest operands."""
+
+    stream: int
+    site: int
+    plan: int | None
+    regions: tuple[Region, ...] = ()
+    reads: tuple[rec.Ref, ...] = ()
+    writes: tuple[rec.Ref, ...] = ()
+
+
 class Names:
     """Appends definitions to `out`. Streams and allocations keep their numbers in every part."""
 
@@ -75,26 +110,28 @@ class Names:
         self._next = {kind: itertools.count(1).__next__ for kind in rec.Line.__args__}
         self._tasks: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._task_numbers = itertools.count(1)
+        self._devices = _Table[Device, str](str)
         self._last_context: tuple[object, Context | None, rec.Context | None] = None, None, None
 
         # What the current part has defined.
+        self._part = object()
         self._streams: dict[Line, int] = {}
         self._places: dict[Allocation, tuple[int, int]] = {}
-        self._refs: dict[Region, rec.Ref] = {}
-        self._launches: dict[tuple[object, ...], _Launch] = {}
-        self._sites: dict[tuple[int, int], tuple[int, Site]] = {}
+        self._refs = _Table(self._ref)
+        self._launches: dict[tuple[object, ...], LaunchNumbers] = {}
+        self._codes: dict[int, _Code] = {}
+        """By id, since equal code objects can come from different files."""
         self._contexts: dict[tuple[str, str], rec.Context] = {}
-        self._layouts: dict[Layout, int] = {}
+        self._layouts = _Table(self._layout)
         self._kernels: dict[object, int] = {}
         self._plans: dict[object, tuple[int, tuple[int, ...]]] = {}
-        self._nets: WeakKeyDictionary[Work[Region], int] = WeakKeyDictionary()
-        """By first member, so that a net's description goes when the net does."""
-        self._caches: list[MutableMapping[Any, Any]] = [
-            self._sites, self._contexts, self._layouts, self._kernels, self._plans, self._nets,
+        self._caches: list[dict[Any, Any]] = [
+            self._codes, self._contexts, self._layouts, self._kernels, self._plans,
         ]  # fmt: skip
 
     def start_part(self) -> None:
         """Define everything afresh from now on."""
+        self._part = object()
         self._streams.clear()
         self._places.clear()
         self._forget_regions()
@@ -139,14 +176,13 @@ class Names:
     def site(self, site: Site) -> int:
         """Return the number of a site."""
         code, offset = site
-        key = id(code), offset  # equal code objects can come from different files
-        if found := self._sites.get(key):
-            return found[0]
-        file, _, line = describe(site).rpartition(":")
-        number = self._next[rec.Site]()
-        file = text(file.removeprefix(self.root).rpartition("/site-packages/")[2])
-        self._out.append(rec.Site(number, file, int(line), text(code.co_qualname)))
-        self._sites[key] = number, site
+        if (known := self._codes.get(id(code))) is None:
+            file = code.co_filename.removeprefix(self.root).rpartition("/site-packages/")[2]
+            known = _Code(text(file), text(code.co_qualname), Lines(code), {})
+            self._codes[id(code)] = known
+        if (number := known.sites.get(offset)) is None:
+            number = known.sites[offset] = self._next[rec.Site]()
+            self._out.append(rec.Site(number, known.file, known.lines.at(offset), known.function))
         return number
 
     def context(self, task: object, variables: Context) -> rec.Context:
@@ -172,7 +208,7 @@ class Names:
         return self._tasks[task]
 
     def _layout(self, layout: Layout) -> int:
-        number = self._layouts[layout] = self._next[rec.Layout]()
+        number = self._next[rec.Layout]()
         self._out.append(_layout_record(number, layout))
         return number
 
@@ -184,9 +220,9 @@ class Names:
         else:
             record = self.allocations[allocation] = rec.Alloc(
                 self._next[rec.Alloc](),
-                str(whole.device),
+                self._devices[whole.device],
                 whole.end - whole.start,
-                self._layouts.get(whole.layout) or self._layout(whole.layout),
+                self._layouts[whole.layout],
                 whole.start if is_foreign(allocation) else None,
             )
         self._out.append(record)
@@ -202,22 +238,19 @@ class Names:
 
     def regions(self, regions: Sequence[Region]) -> tuple[rec.Ref, ...]:
         """Return references to regions."""
-        known = self._refs.get
-        return tuple([known(region) or self._ref(region) for region in regions])
+        return tuple(map(self._refs.__getitem__, regions))
 
     def _ref(self, region: Region) -> rec.Ref:
         number, base = self._places.get(region.allocation) or self.place(region.allocation)
         layout = region.layout
-        offset = region.address - base if layout.size else 0
-        ref = self._refs[region] = number, offset, self._layouts.get(layout) or self._layout(layout)
-        return ref
+        return number, region.address - base if layout.size else 0, self._layouts[layout]
 
     def plan(
-        self, plan: object, regions: Sequence[Region], inputs: int
+        self, plan: object, reads: Sequence[Region], writes: Sequence[Region]
     ) -> tuple[int, Sequence[int]]:
         """Return the number of a plan, and which of its words are scalars."""
         if (found := self._plans.get(plan)) is None:
-            record = plan_record(self._next[rec.Plan](), plan, regions[:inputs], regions[inputs:])
+            record = plan_record(self._next[rec.Plan](), plan, reads, writes)
             if self._values and isinstance(spec := getattr(plan, "spec", None), Source):
                 record.kernel = self._kernel(spec)
             found = self._plans[plan] = record.id, record.scalars
@@ -234,16 +267,17 @@ class Names:
 
     def launch(
         self, stamp: Stamp, plan: object, regions: tuple[Region, ...], inputs: int
-    ) -> _Launch:
-        """Return the stream, site, reads, writes and plan of a launch. Loops repeat them all."""
+    ) -> LaunchNumbers:
+        """Return the numbers of a launch. A loop repeats them, and often its operands too."""
         code, offset = stamp.site
-        key = stamp.line, id(code), offset, plan, regions
+        key = stamp.line, id(code), offset, plan
         if (found := self._launches.get(key)) is None:
+            number = self.plan(plan, regions[:inputs], regions[inputs:])[0] if plan else None
+            found = LaunchNumbers(self.stream(stamp.line), self.site(stamp.site), number)
+            self._launches[key] = found
+        if regions != found.regions:
             refs = self.regions(regions)
-            found = self._launches[key] = (
-                self.stream(stamp.line), self.site(stamp.site), refs[:inputs], refs[inputs:],
-                self.plan(plan, regions, inputs)[0] if plan else None,
-            )  # fmt: skip
+            found.regions, found.reads, found.writes = regions, refs[:inputs], refs[inputs:]
         return found
 
     def step(self, work: Work[Region]) -> rec.Step:
@@ -251,17 +285,18 @@ class Names:
         reads, writes = self.regions(work.reads), self.regions(work.writes)
         step = rec.Step(_operator_name(work.op), work.kind, self.site(work.site), reads, writes)
         if work.plan is not None:
-            step.plan, scalars = self.plan(work.plan, [*work.reads, *work.writes], len(reads))
+            step.plan, scalars = self.plan(work.plan, work.reads, work.writes)
             if self._values:  # a scalar is data too
                 step.scalars = tuple(f"{work.words[place]:x}" for place in scalars)
         if work.nets:
-            step.nets = tuple(map(self._net, work.nets))
+            step.nets = tuple(map(self._net, cast("Sequence[Members]", work.nets)))
         return step
 
-    def _net(self, members: Sequence[Work[Region]]) -> int:
-        first = members[0] if members else _NOTHING
-        if (number := self._nets.get(first)) is None:
+    def _net(self, members: Members) -> int:
+        part, number = members.written
+        if part is not self._part:
             steps = tuple(map(self.step, members))
-            number = self._nets[first] = self._next[rec.Net]()
+            number = self._next[rec.Net]()
+            members.written = self._part, number
             self._out.append(rec.Net(number, steps))
         return number

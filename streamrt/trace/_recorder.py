@@ -26,6 +26,7 @@ from streamrt.backends.protocol import Timestamp
 from streamrt.trace._describe import describe
 from streamrt.trace._ledger import Ledger
 from streamrt.trace._logfile import MIN_BYTES, LogFile
+from streamrt.trace._names import Names
 from streamrt.trace._pace import Pace
 from streamrt.trace._reader import PathLike
 from streamrt.trace._scribe import Ending, Note, Scribe
@@ -238,7 +239,7 @@ class Recorder:
         allocation, scribe = whole.allocation, self._scribe
         if allocation in scribe.wholes:
             scribe.written.pop(allocation, None)
-            self._notes.append((Scribe.free, scribe, allocation))
+            self._notes.append((Names.free, scribe.names, allocation))
 
 
 def _leave_to_parent() -> None:

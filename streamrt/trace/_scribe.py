@@ -48,7 +48,7 @@ class Scribe:
         self._log = log
         self._store = store
         self._out: list[Any] = []
-        self._names = Names(self._out, self.wholes, store is not None)
+        self.names = Names(self._out, self.wholes, store is not None)
         self._began, self._zero = time.time(), time.monotonic()
         self._quiet_since = self._ticked = self._zero
         self._base: int | None = None
@@ -70,7 +70,7 @@ class Scribe:
 
     def write(self, notes: list[Note]) -> None:
         """Take the notes so far out of a list, and write them and the commands that have ended."""
-        closed = [line for line in self._names.streams if line.closed]
+        closed = [line for line in self.names.streams if line.closed]
         batch = notes[:]
         del notes[: len(batch)]
         out = self._out
@@ -85,7 +85,7 @@ class Scribe:
         self._tick(quiet=not batch)
         self._emit()
         self._log.flush()
-        self._names.tidy(closed)
+        self.names.tidy(closed)
         for line in closed:
             if line not in self._pending:
                 self._ends.pop(line, None)
@@ -116,7 +116,7 @@ class Scribe:
 
     def _next_part(self) -> None:
         """Start a part with what is still alive, as far as half of the part holds it."""
-        log, names = self._log, self._names
+        log, names = self._log, self.names
         log.next_part()
         names.start_part()
         self.written = {}
@@ -143,8 +143,8 @@ class Scribe:
         stream = rec.Stream(
             command.stream, text(line.name), str(line.device), line.ordering, line.internal
         )
-        self._names.restate_stream(line, stream)
-        site = self._names.site(stamp.site)
+        self.names.restate_stream(line, stream)
+        site = self.names.site(stamp.site)
         self._out.append(context)
         self._out.append(
             rec.Command(
@@ -185,12 +185,12 @@ class Scribe:
         *regions: Region,
     ) -> None:
         """Write a launch or an upload that needed no job. The first regions are its `inputs`."""
-        names, line = self._names, stamp.line
+        names, line = self.names, stamp.line
         context = names.context(task, variables)
-        stream, site, reads, writes, plan_number = names.launch(stamp, plan, regions, inputs)
+        named = names.launch(stamp, plan, regions, inputs)
         command = rec.Command(
-            self._number(stamp), self._since(submitted), stream, context.id, stamp.name,
-            "launch" if plan else "upload", site, reads, writes, plan_number,
+            self._number(stamp), self._since(submitted), named.stream, context.id, stamp.name,
+            "launch" if plan else "upload", named.site, named.reads, named.writes, named.plan,
         )  # fmt: skip
         # Most launches are over by the time that the writer hears of them.
         over = line not in self._pending and stamp.done() and not line.device._lost
@@ -209,7 +209,7 @@ class Scribe:
         variables: Context,
     ) -> None:
         """Write any other command."""
-        names, stamp = self._names, timer.job.stamp
+        names, stamp = self.names, timer.job.stamp
         context, step = names.context(task, variables), names.step(work)
         command = rec.Command(
             self._number(stamp), self._since(stamp.time), names.stream(stamp.line), context.id,
@@ -225,7 +225,7 @@ class Scribe:
     def _origin(
         self, moment: float, site: Site, task: object, variables: Context
     ) -> tuple[float, int, int]:
-        names = self._names
+        names = self.names
         return self._since(moment), names.site(site), names.context(task, variables).id
 
     def sync(self, position: int, by_program: bool, *origin: Any) -> None:
@@ -235,7 +235,7 @@ class Scribe:
 
     def read(self, region: Region, *origin: Any) -> None:
         """Write a copy to the host that needed no command."""
-        self._out.append(rec.Read(self._names.regions([region])[0], *self._origin(*origin)))
+        self._out.append(rec.Read(self.names.regions([region])[0], *self._origin(*origin)))
 
     def wait(self, number: int, stamp: Stamp | None, *origin: Any) -> None:
         """Write the start of a wait."""
@@ -247,10 +247,6 @@ class Scribe:
         """Write the end of a wait."""
         if self._waits.pop(number, None):
             self._out.append(rec.Wake(number, self._since(moment)))
-
-    def free(self, allocation: Allocation) -> None:
-        """Write the end of an allocation."""
-        self._names.free(allocation)
 
     def _collect(self, line: Line) -> None:
         """Write the ends of a stream's finished commands."""
@@ -330,7 +326,7 @@ class Scribe:
         if done is None:
             return None
         if failure := timer.job.failure:
-            done.error = text(str(failure).replace(self._names.root, ""))
+            done.error = text(str(failure).replace(self.names.root, ""))
         if command.kind == "while":
             done.rounds = timer.rounds
         done.inner_rounds, done.stopped = timer.inner_rounds, timer.stopped

@@ -1,10 +1,10 @@
 """What a command does to memory, in one form for a live command and for one read from a trace."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from numpy.typing import NDArray
 
 from streamrt._model.atlas import Atlas
@@ -30,8 +30,7 @@ class View(Extent):
 R = TypeVar("R", bound=Extent)
 
 
-@dataclass(eq=False)
-class Work(Generic[R]):
+class Work(msgspec.Struct, Generic[R], eq=False, dict=True):
     """A command or a member of one. The first read of a loop or a branch is its condition."""
 
     op: str
@@ -41,7 +40,7 @@ class Work(Generic[R]):
     writes: Sequence[R]
     plan: Any = None
     words: Sequence[int] = ()
-    nets: "Sequence[Sequence[Work[R]]]" = field(default=())
+    nets: "Sequence[Sequence[Work[R]]]" = ()
 
     def leaves(self) -> "Iterator[Work[R]]":
         """Yield each simple command inside, once however often it is used."""

@@ -105,6 +105,33 @@ async def test_a_net_is_written_once_and_forgotten_when_it_goes(log):
         await eventually(lambda: described() <= before)
 
 
+def test_a_net_is_defined_again_in_each_recording(log):
+    x = srt.zeros(1, device="cpu")
+    with srt.capture() as net:
+        srt.add(x, 1, out=x)
+    for _ in range(2):
+        recorded(log, lambda: net.launch().wait())
+        assert len(lines(log, "net")) == 1
+        assert srt.trace.check(log).clean
+
+
+def test_one_line_is_recorded_with_the_operands_of_each_call(log):
+    x, y = srt.zeros(1, device="cpu"), srt.zeros(1, device="cpu")
+    with srt.trace.record(log):
+        for source, target in (x, x), (x, x), (x, y), (y, x), (x, x):
+            srt.add(source, 1, out=target)
+    used = [(each["reads"][0][0], each["writes"][0][0]) for each in lines(log, "command")]
+    assert used == [(1, 1), (1, 1), (1, 2), (2, 1), (1, 1)]
+
+
+def test_each_line_of_a_long_script_is_named(log):
+    script = compile("srt.add(x, 1, out=x)\n\n" * 2000, "long.py", "exec")
+    with srt.trace.record(log):
+        exec(script, {"srt": srt, "x": srt.empty(1, device="cpu")})
+    found = [(site["file"], site["line"]) for site in lines(log, "site")]
+    assert found == [("long.py", line) for line in range(1, 4000, 2)]
+
+
 def test_equal_inputs_are_stored_once(device, log):
     async def main():
         for _ in range(3):
