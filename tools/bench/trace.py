@@ -38,10 +38,13 @@ print(seconds, peak)
 
 def timed(work: Callable[[], object], log: Path | None) -> Timed:
     """Time work to the end of its recording, so that all of the writer's share counts."""
-    with srt.trace.record(log, overwrite=True) if log else nullcontext():
+    with srt.trace.record(log) if log else nullcontext():
         start = time.perf_counter()
         result = trio.run(work)
-    return Timed(time.perf_counter() - start, result)
+    seconds = time.perf_counter() - start
+    if log:
+        log.unlink()
+    return Timed(seconds, result)
 
 
 def with_and_without(work: Callable[[], object], log: Path) -> dict[str, Callable[[], Timed]]:
@@ -61,6 +64,13 @@ async def small_commands() -> np.ndarray:
     return await x.numpy()
 
 
+async def allocating_commands() -> np.ndarray:
+    x = srt.zeros(16, "float32")
+    for _ in range(COMMANDS):
+        x = srt.add(x, 1)
+    return await x.numpy()
+
+
 async def requests(commands: int) -> None:
     """Serve requests of 20 commands: a stream each, shared weights, temporaries and waits."""
     weights, total = srt.full(16, 2, "float32"), srt.zeros(16, "float32")
@@ -74,14 +84,37 @@ async def requests(commands: int) -> None:
             stream.device.default_stream.record().block(stream)
 
 
-def checking(log: Path, commands: int, times: int = 1) -> tuple[float, float]:
-    """Return the mean seconds and peak bytes of processes that check a real recording."""
-    with srt.trace.record(log, overwrite=True, max_bytes=8 << 30), srt.DeviceGuard("cpu"):
+def checker(log: Path, commands: int) -> Callable[[], tuple[float, float]]:
+    """Make a real recording. The result checks it, and gives the seconds and the peak bytes."""
+    with srt.trace.record(log, max_bytes=8 << 30), srt.DeviceGuard("cpu"):
         trio.run(requests, commands)
-    command = [sys.executable, "-c", CHECK, str(log), str(commands)]
-    runs = [[*map(float, subprocess.check_output(command).split())] for _ in range(times)]
-    seconds, peak = np.mean(runs, axis=0)
-    return seconds, peak
+
+    def check() -> tuple[float, float]:
+        command = [sys.executable, "-c", CHECK, str(log), str(commands)]
+        seconds, peak = map(float, subprocess.check_output(command).split())
+        return seconds, peak
+
+    return check
+
+
+def checking(folder: Path) -> Iterator[Figure]:
+    check_tenth = checker(folder / "tenth.jsonl", 100_000)
+    check_all = checker(folder / "all.jsonl", 1_000_000)
+    turns = []
+    for _ in range(3):  # Short checks surround each long one, and take as long, to meet its noise.
+        before = sum(check_tenth()[0] for _ in range(5))
+        seconds, peak = check_all()
+        after = sum(check_tenth()[0] for _ in range(5))
+        turns.append((seconds, peak, seconds / ((before + after) / 10)))
+    seconds, peak, growth = np.median(turns, axis=0)
+    yield Figure("Checking a million commands", seconds, "s", at_most=20)
+    yield Figure("Checking a million commands, peak memory", peak / 1e6, "MB", at_most=500)
+    yield Figure("Checking ten times the commands", growth, "times as long", at_most=12)
+
+
+def added(small: Race) -> float:
+    """Return the microseconds that recording adds, as the median over turns."""
+    return float(np.median(np.subtract(small.samples[OURS], small.samples[PLAIN]))) * 1e6
 
 
 def rows() -> Iterator[Race | Figure]:
@@ -90,19 +123,13 @@ def rows() -> Iterator[Race | Figure]:
         log = Path(folder, "run.jsonl")
         contenders = with_and_without(partial(main_job, terrain), log)
         # One turn varies by more than the few percent in question, so this takes many.
-        yield race("The main job, recorded", contenders, target=1.05, units=JOBS, repeats=201)
+        yield race("The main job, recorded", contenders, target=1.05, units=JOBS, repeats=601)
 
-        small = race(
-            "A small command, recorded", with_and_without(small_commands, log), units=COMMANDS
-        )
-        yield small
-        extra = small.medians[OURS] - small.medians[PLAIN]
-        yield Figure("Recording adds to a command", extra * 1e6, "µs", at_most=10)
+        small = partial(race, units=COMMANDS, repeats=21)
+        yield (row := small("A small command, recorded", with_and_without(small_commands, log)))
+        yield Figure("Recording adds to a command", added(row), "µs", at_most=10)
+        contenders = with_and_without(allocating_commands, log)
+        yield (row := small("The same with an allocation and a free, recorded", contenders))
+        yield Figure("Recording adds to the three", added(row), "µs")
 
-        tenth, _ = checking(log, 100_000, times=10)  # as long in all, to meet the same noise
-        seconds, peak = checking(log, 1_000_000)
-        yield Figure("Checking a million commands", seconds, "s", at_most=20)
-        yield Figure("Checking a million commands, peak memory", peak / 1e6, "MB", at_most=500)
-        yield Figure(
-            "Checking ten times the commands", seconds / tenth, "times as long", at_most=12
-        )
+        yield from checking(Path(folder))
