@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -178,3 +179,10 @@ async def test_a_programs_own_modules_do_not_reach_the_compiler(module, tmp_path
     source = f"__global__ void f(int* x) {{ ++*x; }} // {module}"
     srt.Kernel(source, "f", [srt.InOut("int32")])(x, **ONE)
     assert await values(x) == [3]
+
+
+@isolated()
+async def test_an_embedded_python_is_told_why_it_cannot_compile():
+    sys.executable = None
+    with pytest.raises(srt.StreamrtError, match=r"sys\.executable is a Python interpreter"):
+        await srt.Kernel(f"__global__ void k() {{}} // {os.urandom(8).hex()}", "k", []).compile()

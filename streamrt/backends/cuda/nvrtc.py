@@ -78,7 +78,7 @@ def compile_apart(request: Request) -> Reply:
         sent = exchange.write(marshal.dumps(tuple(request)))
         exchange.seek(0)
         child = subprocess.run(
-            [sys.executable, "-P", __file__, str(os.getpid())],
+            [sys.executable or "", "-P", __file__, str(os.getpid())],
             stdin=exchange,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
