@@ -53,15 +53,6 @@ def wide(values):
     return values.astype(np.float64) if values.dtype in dtypes.FLOATS else clean(values)
 
 
-def assert_same(actual, expected):
-    """Compare bit for bit, except for the payloads of NaNs."""
-    assert actual.dtype == expected.dtype
-    same = bits(actual) == bits(expected)
-    if actual.dtype in dtypes.FLOATS:
-        same |= (actual != actual) & (expected != expected)
-    assert same.all(), f"{actual[~same][:5]} != {expected[~same][:5]} at {np.argwhere(~same)[:5]}"
-
-
 def extreme(op, a, b):
     result = getattr(np, op)(wide(a), wide(b)).astype(a.dtype)
     if a.dtype not in dtypes.FLOATS:

@@ -3,8 +3,9 @@ import pytest
 
 from streamrt._model import dtypes
 from streamrt._model.specs import Fold, Input, Map, Step, Store
-from tests.cpu.reference import assert_same, bits, cast, clean, evaluate, sample, scattered, wide
+from tests.cpu.reference import bits, cast, clean, evaluate, sample, scattered, wide
 from tests.cpu.rig import describe, wait, word
+from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -3,7 +3,7 @@ import pytest
 
 from streamrt._model import dtypes
 from streamrt._model.specs import Pack, Unpack
-from tests.cpu.reference import assert_same
+from tests.support import assert_same
 
 
 @pytest.mark.parametrize("signed", [False, True])

@@ -5,8 +5,9 @@ import pytest
 
 from streamrt._model import dtypes
 from streamrt._model.specs import Reduce
-from tests.cpu.reference import assert_same, clean, sample, scattered, wide
+from tests.cpu.reference import clean, sample, scattered, wide
 from tests.cpu.rig import Rig
+from tests.support import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

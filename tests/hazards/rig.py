@@ -48,7 +48,7 @@ def isolated(*, gpus=1, says="", times=1, **faults):
     return decorate
 
 
-def counter_loop(start, limit, **options):
+def loop_between(start, limit, **options):
     """Return a loop that counts from `start` up to the tensor `limit`, and its counter."""
     count, going = srt.full((), start, "int64"), srt.empty((), bool)
     with srt.capture() as test:
@@ -62,7 +62,7 @@ async def start_endless_loop(stream):
     """Return an endless loop's handle and counter, once its graph has been built."""
     with srt.StreamGuard(stream):
         limit = srt.full((), 1, "int64")
-        loop, count = counter_loop(0, limit, resolve="device")
+        loop, count = loop_between(0, limit, resolve="device")
         await loop.run()
         srt.copy(2**62, out=limit)
         await stream.drain()

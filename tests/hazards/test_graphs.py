@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import streamrt as srt
-from tests.hazards.rig import counter_loop, gpusim, isolated, start_endless_loop
+from tests.hazards.rig import gpusim, isolated, loop_between, start_endless_loop
 from tests.support import assert_waits, explode
 from tools.gpucheck.raw import SIMULATED
 
@@ -21,7 +21,7 @@ async def test_a_loop_made_anew_for_each_request_builds_one_graph_per_concurrent
             for start in range(first, first + requests):
                 rounds = start % 3
                 limit = srt.full((), start + rounds, "int64")
-                loop, count = counter_loop(start, limit, max_rounds=start + 2, resolve="device")
+                loop, count = loop_between(start, limit, max_rounds=start + 2, resolve="device")
                 assert (await loop.run(), await count.item()) == (rounds, start + rounds)
 
     before = gpusim.call_counts() if SIMULATED else None
@@ -42,7 +42,7 @@ async def test_runs_of_one_structure_share_neither_state_nor_stop_flag():
 
         # This run takes over the first one's graph, and must not hear its late stop.
         with srt.StreamGuard(one):
-            third = counter_loop(0, srt.full((), 20, "int64"), resolve="device")[0].launch()
+            third = loop_between(0, srt.full((), 20, "int64"), resolve="device")[0].launch()
         first.stop()
         assert await third.wait() == 20
 
@@ -95,18 +95,18 @@ async def test_a_mistake_inside_a_capture_leaves_the_stream_usable(mistake, erro
         with pytest.raises(error, match=words):
             await capture(limit)
         gc.collect()
-        assert await counter_loop(0, limit, resolve="device")[0].run() == 4
+        assert await loop_between(0, limit, resolve="device")[0].run() == 4
 
 
 @isolated(no_conditional_nodes=True, says="resolved on the host")
 async def test_without_conditional_nodes_auto_falls_back_with_a_warning_and_device_raises():
     limit = srt.full((), 5, "int64")
-    loop, count = counter_loop(0, limit)
+    loop, count = loop_between(0, limit)
     assert (await loop.run(), await count.item()) == (5, 5)
     srt.copy(3, out=count)
     assert await loop.run() == 2
 
     with pytest.raises(srt.StreamError, match="NOT_SUPPORTED"):
-        await counter_loop(0, limit, resolve="device")[0].run()
+        await loop_between(0, limit, resolve="device")[0].run()
     assert srt.device().status().healthy
     assert not gpusim.live_handles()["Graph"]

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import streamrt as srt
-from tests.hazards.rig import counter_loop, gpusim, isolated, simulated_only
+from tests.hazards.rig import gpusim, isolated, loop_between, simulated_only
 from tests.support import allocated, assert_same, eventually, explode
 from tools.gpucheck.raw import Raw, Spinner, new_stream
 
@@ -27,8 +27,8 @@ async def request():
         compute.call(np.ndarray.fill, head, 2)
 
         for resolve in "device", "host":
-            assert await counter_loop(19_997, peak, resolve=resolve)[0].run() == 2
-        stopped = counter_loop(-(2**62), peak)[0].launch()
+            assert await loop_between(19_997, peak, resolve=resolve)[0].run() == 2
+        stopped = loop_between(-(2**62), peak)[0].launch()
         stopped.stop()
         await stopped.wait()
         with pytest.raises(srt.StreamError):
