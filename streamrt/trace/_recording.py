@@ -68,6 +68,8 @@ class Recording(Reader):
                     tails[record.stream] = last
                 case rec.Done() if record.id in self.commands:
                     record.end = max(record.start, record.end)
+                    if self.commands[record.id].restated:
+                        record.values = None  # the regions that they belong to went with the cap
                     self.done[record.id] = record
                 case rec.Sync() if record.on in self.commands:
                     self.syncs.append((record.on, last))

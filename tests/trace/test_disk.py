@@ -11,7 +11,7 @@ import pytest
 import streamrt as srt
 from streamrt._runtime import tap
 from streamrt.trace import _pace, _recorder
-from tests.support import python, run_python
+from tests.support import eventually, python, run_python
 from tests.trace.tools import lines, recorded
 
 CAP = 256 << 10
@@ -147,6 +147,26 @@ def test_the_cap_keeps_the_newest_part_and_the_hang(log):
     assert 56 in [each["bytes"] for each in lines(log, "alloc")]
     assert srt.trace.check(log).clean
     assert srt.trace.replay(log).clean
+
+
+def test_a_command_that_outlasts_its_part_does_not_stop_a_replay(log):
+    x = srt.zeros(4, device="cpu")
+
+    async def main():
+        stuck, busy = srt.Stream("cpu"), srt.Stream("cpu")
+        gate = srt.testing.hold(stuck)
+        srt.add(x, 1, out=x, stream=stuck)
+        for _ in range(2000):
+            busy.record()
+        gate.release()
+        await x.wait()
+        await eventually(lambda: b'"inputs"' in log.read_bytes())
+        await srt.multiply(x, 2).wait()
+
+    recorded(log, main, max_bytes=CAP)
+    assert {each["op"] for each in lines(log, "command") if each.get("restated")} >= {"add"}
+    report = srt.trace.replay(log)
+    assert (report.clean, report.capped, report.equal) == (True, True, 1)
 
 
 def test_the_cap_counts_values_and_replay_names_what_is_gone(log, monkeypatch):
