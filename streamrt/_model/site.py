@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from bisect import bisect_left
 from contextvars import ContextVar
 from pathlib import Path
 from types import CodeType
@@ -33,20 +32,8 @@ def caller(fallback: Site | None = None) -> Site:
     return frame.f_code, frame.f_lasti
 
 
-class Lines:
-    """Finds the lines of many sites in one piece of code, which may be a long script."""
-
-    def __init__(self, code: CodeType) -> None:
-        self._code = code
-        self._ranges = list(code.co_lines())
-
-    def at(self, offset: int) -> int:
-        """Return the line of a bytecode offset."""
-        following = bisect_left(self._ranges, (offset + 1,))
-        return (following and self._ranges[following - 1][2]) or self._code.co_firstlineno
-
-
 def describe(site: Site) -> str:
     """Return "file:line"."""
     code, offset = site
-    return f"{code.co_filename}:{Lines(code).at(offset)}"
+    line = next((line for start, end, line in code.co_lines() if start <= offset < end), None)
+    return f"{code.co_filename}:{line or code.co_firstlineno}"

@@ -5,22 +5,22 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 from structlog.contextvars import get_contextvars
 
 from streamrt._model.layout import Layout
-from streamrt._model.site import Lines, Site
+from streamrt._model.site import Site
 from streamrt._model.specs import Source
 from streamrt._runtime.device import Device
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Allocation, Region
 from streamrt.trace import _records as rec
 from streamrt.trace._describe import Members, is_foreign, plan_record
+from streamrt.trace._source import SourceLines
 from streamrt.trace._work import Work
 
 K = TypeVar("K")
@@ -28,6 +28,11 @@ V = TypeVar("V")
 
 MAX_TEXT = 4096
 MAX_ITEMS = 256
+
+_Call: TypeAlias = tuple[int, int, int | None]
+"""The stream, site and plan of a launch."""
+_Operands: TypeAlias = tuple[tuple[rec.Ref, ...], tuple[rec.Ref, ...]]
+"""Its reads and writes."""
 
 _MAX_CACHED = 16384
 
@@ -74,28 +79,6 @@ class _Table(dict[K, V]):
         return value
 
 
-@dataclass(slots=True)
-class _Code:
-    """The sites of one function. `lines` keeps it alive, so that its id stays its own."""
-
-    file: str
-    function: str
-    lines: Lines
-    sites: dict[int, int]
-
-
-@dataclass(slots=True)
-class LaunchNumbers:
-    """One line of the program, launching one plan on one stream, with its latest operands."""
-
-    stream: int
-    site: int
-    plan: int | None
-    regions: tuple[Region, ...] = ()
-    reads: tuple[rec.Ref, ...] = ()
-    writes: tuple[rec.Ref, ...] = ()
-
-
 class Names:
     """Appends definitions to `out`. Streams and allocations keep their numbers in every part."""
 
@@ -118,15 +101,15 @@ class Names:
         self._streams: dict[Line, int] = {}
         self._places: dict[Allocation, tuple[int, int]] = {}
         self._refs = _Table(self._ref)
-        self._launches: dict[tuple[object, ...], LaunchNumbers] = {}
-        self._codes: dict[int, _Code] = {}
-        """By id, since equal code objects can come from different files."""
+        self._launches: dict[object, tuple[_Call, dict[tuple[Region, ...], _Operands]]] = {}
+        self._sites: dict[tuple[int, int], tuple[int, SourceLines]] = {}
+        self._sources: dict[int, SourceLines] = {}
         self._contexts: dict[tuple[str, str], rec.Context] = {}
         self._layouts = _Table(self._layout)
         self._kernels: dict[object, int] = {}
         self._plans: dict[object, tuple[int, tuple[int, ...]]] = {}
         self._caches: list[dict[Any, Any]] = [
-            self._codes, self._contexts, self._layouts, self._kernels, self._plans,
+            self._sites, self._sources, self._contexts, self._layouts, self._kernels, self._plans,
         ]  # fmt: skip
 
     def start_part(self) -> None:
@@ -176,13 +159,16 @@ class Names:
     def site(self, site: Site) -> int:
         """Return the number of a site."""
         code, offset = site
-        if (known := self._codes.get(id(code))) is None:
-            file = code.co_filename.removeprefix(self.root).rpartition("/site-packages/")[2]
-            known = _Code(text(file), text(code.co_qualname), Lines(code), {})
-            self._codes[id(code)] = known
-        if (number := known.sites.get(offset)) is None:
-            number = known.sites[offset] = self._next[rec.Site]()
-            self._out.append(rec.Site(number, known.file, known.lines.at(offset), known.function))
+        key = id(code), offset  # equal code objects can come from different files
+        if found := self._sites.get(key):
+            return found[0]
+        if (source := self._sources.get(id(code))) is None:
+            source = self._sources[id(code)] = SourceLines(code, self.root)
+        number = self._next[rec.Site]()
+        self._out.append(
+            rec.Site(number, text(source.file), source.at(offset), text(code.co_qualname))
+        )
+        self._sites[key] = number, source  # which keeps the code alive, and so its id unique
         return number
 
     def context(self, task: object, variables: Context) -> rec.Context:
@@ -267,18 +253,19 @@ class Names:
 
     def launch(
         self, stamp: Stamp, plan: object, regions: tuple[Region, ...], inputs: int
-    ) -> LaunchNumbers:
-        """Return the numbers of a launch. A loop repeats them, and often its operands too."""
+    ) -> tuple[_Call, _Operands]:
+        """Return the numbers of a launch. A loop repeats its calls, and often their operands."""
         code, offset = stamp.site
         key = stamp.line, id(code), offset, plan
         if (found := self._launches.get(key)) is None:
             number = self.plan(plan, regions[:inputs], regions[inputs:])[0] if plan else None
-            found = LaunchNumbers(self.stream(stamp.line), self.site(stamp.site), number)
-            self._launches[key] = found
-        if regions != found.regions:
+            call = self.stream(stamp.line), self.site(stamp.site), number
+            found = self._launches[key] = call, {}
+        call, known = found
+        if (operands := known.get(regions)) is None:
             refs = self.regions(regions)
-            found.regions, found.reads, found.writes = regions, refs[:inputs], refs[inputs:]
-        return found
+            operands = known[regions] = refs[:inputs], refs[inputs:]
+        return call, operands
 
     def step(self, work: Work[Region]) -> rec.Step:
         """Return the fields that a command shares with the members of nets."""

@@ -187,10 +187,10 @@ class Scribe:
         """Write a launch or an upload that needed no job. The first regions are its `inputs`."""
         names, line = self.names, stamp.line
         context = names.context(task, variables)
-        named = names.launch(stamp, plan, regions, inputs)
+        (stream, site, plan_number), (reads, writes) = names.launch(stamp, plan, regions, inputs)
         command = rec.Command(
-            self._number(stamp), self._since(submitted), named.stream, context.id, stamp.name,
-            "launch" if plan else "upload", named.site, named.reads, named.writes, named.plan,
+            self._number(stamp), self._since(submitted), stream, context.id, stamp.name,
+            "launch" if plan else "upload", site, reads, writes, plan_number,
         )  # fmt: skip
         # Most launches are over by the time that the writer hears of them.
         over = line not in self._pending and stamp.done() and not line.device._lost
