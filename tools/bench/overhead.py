@@ -101,9 +101,14 @@ def with_torch() -> Callable[[], object]:
 
 def enqueues() -> Iterator[Race]:
     ours = ours_with_out()
-    peers = {"jitted JAX": with_jax(), "MLX": with_mlx(), "PyOpenCL on PoCL": with_opencl()}
+    peers = {"jitted JAX": with_jax(), "MLX": with_mlx()}
+    try:
+        peers["PyOpenCL on PoCL"], target = with_opencl(), 0.5
+    except cl.Error as error:  # its compiler does not know processors newer than itself
+        print(f"PoCL cannot run here, and without the fastest peer there is no target:\n{error}")
+        target = None
     name, options = "Enqueue and run a 256-float maximum", {"units": CALLS, "repeats": 15}
-    yield race(name, {OURS: ours, **peers}, target=0.5, **options)
+    yield race(name, {OURS: ours, **peers}, target=target, **options)
     yield race(f"{name}, without out=", {OURS: ours_allocating(), **peers}, **options)
     yield race(
         f"{name}, beside a synchronous call", {OURS: ours, "PyTorch": with_torch()}, **options
