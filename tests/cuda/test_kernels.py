@@ -6,12 +6,13 @@ import pytest
 from streamrt._model import dtypes
 from streamrt._model.dtypes import BOOL, FLOAT32, FLOATS, INT64, UINT8
 from streamrt._model.specs import Fold, Input, Map, Pack, Step, Store, Unpack
-from tests.cpu.reference import assert_same, clean, evaluate, sample, scattered, wide
+from tests.cpu.reference import clean, evaluate, sample, scattered, wide
 from tests.cpu.rig import describe
 from tests.cpu.test_map import check_random_map
 from tests.cpu.test_reduce import extreme
 from tests.cuda import specs
 from tests.cuda.rig import submit, wait
+from tests.support import assert_same
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
