@@ -1,4 +1,4 @@
-"""The file, function and lines that a recording writes for the sites of one piece of code."""
+"""The file and the lines that a recording writes for the sites of one piece of code."""
 
 from array import array
 from bisect import bisect_right
@@ -10,7 +10,7 @@ class SourceLines:
     """Scanning a long script's line table once for each of its sites would take quadratic time."""
 
     def __init__(self, code: CodeType, root: str) -> None:
-        self.code = code
+        self._code = code  # kept alive, since tables know it by its id
         self.file = code.co_filename.removeprefix(root).rpartition("/site-packages/")[2]
         starts = [(-1, code.co_firstlineno), *(each for each in findlinestarts(code) if each[1])]
         self._offsets = array("i", [offset for offset, _ in starts])
