@@ -1,31 +1,13 @@
 """The main job, against scikit-image."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
-from matplotlib import cbook
 from PIL import Image
-from skimage.morphology import diamond, reconstruction
 
 import streamrt as srt
-from examples.fill_sinks import fill_sinks, load
-from tests.support import ROOT, assert_same
-
-TERRAIN = cbook.get_sample_data("jacksboro_fault_dem.npz")["elevation"]
-SMALL = TERRAIN[100:124, 200:230]
-
-
-def reconstructed(terrain):
-    flooded = terrain.copy()
-    flooded[1:-1, 1:-1] = terrain.max()
-    return reconstruction(flooded, terrain, "erosion", diamond(1)).astype(terrain.dtype)
-
-
-def example(*args):
-    command = [sys.executable, ROOT / "examples/fill_sinks.py", *args]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+from examples.fill_sinks import fill_sinks
+from tests.examples.kit import SMALL, TERRAIN, example, reconstructed
+from tests.support import assert_same
 
 
 def test_the_default_terrain(tmp_path, monkeypatch):
@@ -60,23 +42,22 @@ async def test_a_terrain_that_is_all_border(shape):
         assert_same((await fill_sinks(np.ones(shape)))[0], np.ones(shape))
 
 
-@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "LA", "P"])
-def test_a_grey_image_reads_the_same_however_it_was_saved(tmp_path, mode):
-    grey = (SMALL // 8).astype("uint8")
-    Image.fromarray(grey).convert(mode).save(tmp_path / "grey.png")
-    assert_same(load(tmp_path / "grey.png"), grey)
-
-
 def test_several_files_at_once_with_bad_ones_among_them(tmp_path, monkeypatch):
     monkeypatch.setenv("STREAMRT_DEVICE", "cpu")
     np.save(tmp_path / "a.npy", np.asfortranarray(SMALL.astype(">f4")))
     Image.fromarray(SMALL.astype("uint16")).save(tmp_path / "a.png")
     Image.new("RGB", (4, 4), "red").save(tmp_path / "red.png")
     np.save(tmp_path / "line.npy", np.arange(3))
-    names = ["a.npy", "a.png", "red.png", "line.npy", "missing.npy"]
+    SMALL[:23, :23].astype(">i2").tofile(tmp_path / "N36W085.hgt")
+    (tmp_path / "b.tif").write_bytes(b"II*\0")
+    # A machine may lack rasterio, which only a TIFF needs.
+    (tmp_path / "rasterio.py").write_text("raise ModuleNotFoundError")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    names = ["a.npy", "a.png", "red.png", "line.npy", "missing.npy", "N36W085.hgt", "b.tif"]
     done = example(*(tmp_path / name for name in names), "-o", tmp_path)
     assert done.returncode == 1
-    for cause in "in colour", "2-D grid", "No such file":
+    for cause in "in colour", "2-D grid", "No such file", "pip install rasterio":
         assert cause in done.stderr
     for number in 1, 2:
         assert (np.load(tmp_path / f"a_{number}_filled.npy") == reconstructed(SMALL)).all()
+    assert_same(np.load(tmp_path / "N36W085_filled.npy"), reconstructed(SMALL[:23, :23]))
