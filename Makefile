@@ -4,7 +4,12 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
-GPU := $(if $(wildcard /dev/nvidiactl /dev/dxg),.venv/.has-gpu)
+# The driver's major CUDA version, or nothing without a driver. The libraries for CUDA 12 cannot
+# share an environment with those for 13.
+CUDA := $(shell $(PYTHON) -c 'from ctypes import *; version = c_int(); \
+	CDLL("libcuda.so.1").cuDriverGetVersion(byref(version)); print(version.value // 1000)' 2>/dev/null)
+VENV := $(if $(filter 12,$(CUDA)),.venv/cuda12,.venv)
+GPU := $(VENV)/.has-gpu$(if $(filter 12,$(CUDA)),-cu12)
 
 .PHONY: build demo test test-large lint bench soak fuzz sanitize clean
 .NOTPARALLEL:
@@ -12,10 +17,10 @@ GPU := $(if $(wildcard /dev/nvidiactl /dev/dxg),.venv/.has-gpu)
 build: build/release/build.ninja
 	@"$(BIN)/cmake" --build build/release
 
-demo: build .venv/.has-examples $(GPU)
-	.venv/bin/python examples/fill_sinks.py $(ARGS)
+demo: build $(VENV)/.has-examples $(if $(CUDA),$(GPU))
+	$(VENV)/bin/python examples/fill_sinks.py $(ARGS)
 
-test: build .venv/.has-test
+test: build .venv/.has-test $(if $(filter Linux,$(shell uname)),.venv/cuda12/.has-test-cu12)
 	.venv/bin/python -m tools.suite $(ARGS)
 
 test-large: build .venv/.has-test
@@ -27,8 +32,8 @@ lint: .venv/.has-lint
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-bench: build .venv/.has-bench $(GPU)
-	.venv/bin/python -m tools.bench $(ARGS)
+bench: build $(VENV)/.has-bench $(GPU)
+	$(VENV)/bin/python -m tools.bench $(ARGS)
 
 soak: build .venv/.has-test
 	tools/gpusim/run --gpus 2 -- .venv/bin/python -m tools.soak $(ARGS)
@@ -63,9 +68,14 @@ build/%/build.ninja: | .venv/.has-build
 .venv/bin/python:
 	$(PYTHON) -m venv .venv
 
+.venv/cuda12/bin/python: | .venv/bin/python
+	.venv/bin/python -m venv .venv/cuda12
+
 # Install one extra. The package only points at the checkout, where `build` puts the extension.
-.PRECIOUS: .venv/.has-%
+INSTALL = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" \
+	--config-settings wheel.cmake=false --config-settings editable.mode=inplace && touch $@
+.PRECIOUS: .venv/.has-% .venv/cuda12/.has-%
 .venv/.has-%: pyproject.toml | .venv/bin/python
-	.venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]" \
-		--config-settings wheel.cmake=false --config-settings editable.mode=inplace
-	@touch $@
+	$(INSTALL)
+.venv/cuda12/.has-%: pyproject.toml | .venv/cuda12/bin/python
+	$(INSTALL)

@@ -62,8 +62,8 @@ def changed(**fields):
 @pytest.mark.parametrize(
     ("patch", "remedy"),
     [
-        ((gpus, "driver_version", lambda: (12, 4)), "only CUDA 12.4; install 580"),
-        ((compiler, "version", no_library), r"pip install 'streamrt\[gpu\]'"),
+        ((gpus, "driver_version", lambda: (12, 2)), "only CUDA 12.2; install driver 550"),
+        ((compiler, "version", no_library), "NVRTC.* is not installed"),
         ((gpus.cu, "cuInit", lambda _: (gpus.cu.CUresult(803),)), "MISMATCH.*nvidia-smi"),
         (changed(capability=61), "is sm_61; use a GPU of sm_75"),
         (changed(capability=990), "upgrade nvidia-cuda-nvrtc"),

@@ -12,6 +12,7 @@ import pytest
 from cuda.bindings import driver as cu
 
 from tests.gpusim.client import (
+    cubin,
     gpusim,
     hold,
     launch,
@@ -127,3 +128,13 @@ def test_exported_symbols_work_with_the_gil_held():
 def test_an_isolated_grandchild_inherits_the_simulator():
     script = "from cuda.bindings import driver as d; d.cuInit(0); print(d.cuDeviceGetCount()[1])"
     assert run("--gpus 4", "env", sys.executable, "-I", "-c", script).stdout == "4\n"
+
+
+@simulated("--cuda 12.4", says="the cubin is too new for CUDA 12.4")
+def test_an_older_driver_lacks_later_calls_and_refuses_later_cubins():
+    use()
+    assert ok(cu.cuDriverGetVersion()) == 12040
+    with pytest.raises(RuntimeError, match=r"cuStreamGetDevice.* not found"):
+        cu.cuStreamGetDevice(0)
+    assert not hasattr(ctypes.CDLL("libcuda.so.1"), "cuStreamGetDevice")
+    assert status(cu.cuModuleLoadData(cubin("KERNEL f() {}"))) == "INVALID_IMAGE"

@@ -33,7 +33,7 @@ PYTHON void PyErr_Clear(void);
 PYTHON void PyErr_WriteUnraisable(PyObject *);
 
 enum { SUCCESS = 0, DEINITIALIZED = 4, NO_DEVICE = 100, NOT_SUPPORTED = 801, UNKNOWN = 999 };
-enum { DRIVER_VERSION = 13000, PER_THREAD_DEFAULT_STREAM = 2, ENTRIES = 1024 };
+enum { PER_THREAD_DEFAULT_STREAM = 2, ENTRIES = 1024 };
 
 typedef uint64_t word;
 typedef struct {
@@ -138,7 +138,8 @@ static Entry entries[ENTRIES];
 X512(THUNK, 00) X512(THUNK, 01)
 static int (*const thunks[ENTRIES])(WORDS) = {X512(ADDRESS, 00) X512(ADDRESS, 01)};
 
-// Every name resolves, so that a call we lack can fail by name when it is made.
+// Clients ask for each name with the version that brought it, so an older driver lacks the later
+// ones. Every other name resolves, so that a call we lack can fail by name when it is made.
 int cuGetProcAddress_v2(const char *name, void **address, int version, word flags, int *status) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     *address = NULL;
@@ -154,6 +155,12 @@ int cuGetProcAddress_v2(const char *name, void **address, int version, word flag
         pthread_mutex_unlock(&lock);
     }
     if (status) *status = !*address;
+    return SUCCESS;
+}
+
+// Answered here, so that a Python which lacks the simulator's packages can ask which to install.
+int cuDriverGetVersion(int *version) {
+    *version = DRIVER_VERSION;
     return SUCCESS;
 }
 

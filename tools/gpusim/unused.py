@@ -11,8 +11,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# The bindings offer these under a name that the driver does not have.
-_ALIASES = {"cuGraphInstantiate": "cuGraphInstantiateWithFlags"}
+# The bindings offer these under another name than the one that the simulator records.
+_ALIASES = {
+    "cuGraphAddNode_v2": "cuGraphAddNode",
+    "cuGraphInstantiate": "cuGraphInstantiateWithFlags",
+}
 
 _KERNEL = re.compile(r"__global__\s+void\s+(?:__launch_bounds__\([^)]*\)\s*)?(\w+)\s*\(")
 

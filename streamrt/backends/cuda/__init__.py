@@ -18,7 +18,10 @@ def create() -> Backend:
             raise UnavailableError(reason, present=True) from error
         raise UnavailableError("no NVIDIA driver is installed", present=False) from error
     if not (importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")):
-        reason = "cuda-bindings is not installed; run: pip install 'streamrt[gpu]'"
+        reason = (
+            "cuda-bindings is not installed; run: pip install 'streamrt[gpu]', "
+            "or 'streamrt[gpu-cu12]' for a driver older than 580"
+        )
         raise UnavailableError(reason, present=True)
 
     from streamrt.backends.cuda.backend import CudaBackend

@@ -1,10 +1,9 @@
 """All the GPUs of this process."""
 
-import importlib
 import time
 from collections.abc import Callable, Mapping
 
-from streamrt.backends.cuda import cache, compiler, gpus
+from streamrt.backends.cuda import cache, compiler, gpus, versions
 from streamrt.backends.cuda.contexts import Contexts
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.processor import CudaProcessor
@@ -35,7 +34,7 @@ class CudaBackend:
         return {
             "driver": "CUDA {}.{}".format(*gpus.driver_version()),
             "NVRTC": "{}.{}".format(*compiler.version()),
-            "cuda-bindings": importlib.import_module("cuda.bindings").__version__,
+            "cuda-bindings": versions.dotted(versions.bindings()),
             "kernel cache": str(cache.directory() or "none"),
         }
 

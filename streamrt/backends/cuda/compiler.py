@@ -16,7 +16,6 @@ _OPTIONS = (
     "--std=c++17",
     "--fmad=false",  # A contracted multiply and add would differ from the CPU's result.
     "--generate-line-info",
-    "--no-cache",  # NVRTC's own cache would start the driver.
 )
 
 _OWN_FILE = re.compile(r"#\s*include\b(?!\s*<\w)")
@@ -67,6 +66,8 @@ def _key(source: Source, architecture: int) -> bytes:
 
 def _request(source: Source, architecture: int) -> nvrtc.Request:
     options = [f"--gpu-architecture=sm_{architecture}", *_OPTIONS, *source.options]
+    if version() >= (12, 9):
+        options.append("--no-cache")  # The cache that it has had since then would start the driver.
     return nvrtc.Request(
         f"{source.name}.cu".encode(),
         source.text.encode(),

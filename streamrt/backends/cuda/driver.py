@@ -1,7 +1,7 @@
 """Driver calls, with their statuses turned into exceptions."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from streamrt._model.errors import DeviceLostError, OutOfMemoryError, StreamrtError
@@ -56,6 +56,13 @@ def attribute(device: Handle, name: str) -> int:
     """Return a property of a device, which needs no context."""
     which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(call(cu.cuDeviceGetAttribute, which, device))
+
+
+def add_node(graph: Handle, after: Sequence[Handle], parameters: Handle) -> Handle:
+    """Add a node of any type to a graph, and return it."""
+    # CUDA 13 gave the plain name to the second revision. In CUDA 12 it insists on edge data.
+    add = cu.cuGraphAddNode if cu.CUDA_VERSION >= 13000 else cu.cuGraphAddNode_v2
+    return call(add, graph, after, [cu.CUgraphEdgeData() for _ in after], len(after), parameters)
 
 
 def allow_calls_during_capture() -> object:

@@ -17,10 +17,15 @@ if TYPE_CHECKING:
 
 def ordinal_of(stream: int) -> int:
     """Return the device of a stream that is not a default one."""
+    # cuStreamGetDevice would need driver 570.
+    previous = call(cu.cuCtxGetCurrent)
     try:
-        return int(call(cu.cuStreamGetDevice, stream))
+        call(cu.cuCtxSetCurrent, call(cu.cuStreamGetCtx, stream))
+        return int(call(cu.cuCtxGetDevice))
     except DriverError as error:
         raise ValueError(f"{stream:#x} is not a live CUDA stream ({error})") from None
+    finally:
+        cu.cuCtxSetCurrent(previous)
 
 
 def current_ordinal() -> int | None:

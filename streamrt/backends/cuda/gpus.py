@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from streamrt._model.errors import StreamrtError
-from streamrt.backends.cuda import compiler, driver
+from streamrt.backends.cuda import compiler, driver, versions
 from streamrt.backends.cuda.driver import DriverError, Handle, attribute, call, cu
 from streamrt.backends.protocol import UnavailableError
+
+OLDEST_ARCHITECTURE = 75
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +25,7 @@ class Gpu:
 
     def architecture(self) -> int:
         """Return what to compile for, or raise UnavailableError."""
-        known = compiler.architectures()
+        known = [a for a in compiler.architectures() if a >= OLDEST_ARCHITECTURE]
         # A cubin runs on its own architecture and on later ones of the same generation.
         fitting = [a for a in known if a <= self.capability and a // 10 == self.capability // 10]
         if fitting and self.has_pools:
@@ -33,7 +35,8 @@ class Gpu:
         elif self.capability < min(known):
             problem = f"is sm_{self.capability}; use a GPU of sm_{min(known)} or later"
         else:
-            problem = f"is sm_{self.capability}, which NVRTC lacks; upgrade nvidia-cuda-nvrtc"
+            package = "nvidia-cuda-nvrtc" + "-cu12" * (compiler.version()[0] == 12)
+            problem = f"is sm_{self.capability}, which NVRTC lacks; upgrade {package}"
         raise UnavailableError(f"cuda:{self.ordinal} ({self.name}) {problem}", present=True)
 
 
@@ -48,7 +51,7 @@ def discover() -> list[Gpu]:
     try:
         call(cu.cuInit, 0)
         gpus = [_inspect(ordinal) for ordinal in range(call(cu.cuDeviceGetCount))]
-        major, minor = driver_version()
+        supported = driver_version()
     except (StreamrtError, RuntimeError) as error:
         absent = (driver.NO_DEVICE, driver.STUB_LIBRARY)
         if not (isinstance(error, DriverError) and error.status in absent):
@@ -60,14 +63,12 @@ def discover() -> list[Gpu]:
         gpus = []
     if not gpus:
         raise UnavailableError("the NVIDIA driver shows no GPU to this process", present=False)
-    if major < 13:
-        reason = f"the NVIDIA driver supports only CUDA {major}.{minor}; install 580 or later"
-        raise UnavailableError(reason, present=True)
     try:
-        compiler.version()
-    except RuntimeError as error:
-        reason = "NVRTC 13, the CUDA compiler, is not installed; run: pip install 'streamrt[gpu]'"
-        raise UnavailableError(reason, present=True) from error
+        nvrtc = compiler.version()
+    except RuntimeError:
+        nvrtc = None
+    if mismatch := versions.mismatch(supported, versions.bindings(), nvrtc):
+        raise UnavailableError(mismatch, present=True)
 
     problems = []
     for gpu in gpus:

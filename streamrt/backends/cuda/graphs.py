@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from streamrt._model.program import Program
 from streamrt._support.threads import compilers
 from streamrt.backends.cuda import codegen
-from streamrt.backends.cuda.driver import Handle, call, cu
+from streamrt.backends.cuda.driver import Handle, add_node, call, cu
 from streamrt.backends.cuda.flow import Flow, Launch, Segment
 from streamrt.backends.cuda.plans import BLOCK, Plan
 
@@ -117,7 +117,7 @@ class Executable:
         )
         conditional.size = 1
         conditional.ctx = self._context.handle
-        node = call(cu.cuGraphAddNode, graph, after, None, len(after), parameters)
+        node = add_node(graph, after, parameters)
         return node, cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
 
     def stale(self, flow: Flow) -> list[int]:

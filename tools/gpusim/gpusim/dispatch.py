@@ -16,19 +16,13 @@ from gpusim.lock import lock
 from gpusim.machine import process, thread
 from gpusim.marshal import Call, decoder
 from gpusim.options import options
+from gpusim.versions import REVISED
 
 CALLS: dict[str, Call] = {
     name: function
     for module in pkgutil.iter_modules(api.__path__, "gpusim.api.")
     for name, function in vars(importlib.import_module(module.name)).items()
     if name.startswith("cu") and name[2].isupper()
-}
-# The version from which a name means its `_v2`, where the two take different arguments.
-REVISED = {
-    "cuCtxGetDevice": 13000,
-    "cuCtxSynchronize": 13000,
-    "cuGraphAddNode": 12030,
-    "cuStreamGetCtx": 12050,
 }
 BEFORE_INIT = {"cuInit", "cuDriverGetVersion", "cuGetErrorName", "cuGetErrorString"}
 

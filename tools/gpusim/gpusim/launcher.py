@@ -11,12 +11,13 @@ import tempfile
 from pathlib import Path
 
 from gpusim.options import VARIABLE, Options
+from gpusim.versions import INTRODUCED, RELEASES
 
 HOME = Path(__file__).resolve().parents[1]
 CACHE = HOME.parents[1] / "build" / "gpusim"
 
 
-def build_library() -> Path:
+def build_library(version: int) -> Path:
     """Compile libcuda.so.1 into a folder named after everything that went into it."""
     calls = {
         name
@@ -24,10 +25,12 @@ def build_library() -> Path:
         for name in re.findall(r"^def (cu\w+)", source.read_text(), re.MULTILINE)
     }
     symbols = calls | {f"{name}_v2" for name in calls if not name.endswith("_v2")}
+    symbols -= {"cuDriverGetVersion", *(name for name, at in INTRODUCED.items() if at > version)}
     sources = sorted(HOME.glob("*.c"))
     command = [
         *("cc", "-O1", "-shared", "-fPIC", "-frounding-math", "-Wl,-soname,libcuda.so.1"),
         f'-DGPUSIM_HOME="{HOME}"',
+        f"-DDRIVER_VERSION={version}",
         "-DEXPORTS=" + " ".join(f"EXPORT({symbol})" for symbol in sorted(symbols)),
         *map(str, sources),
         *("-lm", "-pthread"),
@@ -48,6 +51,12 @@ def parser() -> argparse.ArgumentParser:
         prog="tools/gpusim/run",
         usage="%(prog)s [options] -- COMMAND ...",
         description="Run a command against a simulated CUDA driver.",
+    )
+    parser.add_argument(
+        "--cuda",
+        choices=RELEASES,
+        default=Options.cuda,
+        help="the newest CUDA version that the driver supports (default %(default)s)",
     )
     for flag, meaning in {
         "gpus": "number of devices",
@@ -86,7 +95,7 @@ def parser() -> argparse.ArgumentParser:
 def main() -> None:
     arguments = vars(parser().parse_args())
     command = arguments.pop("command")
-    library = build_library()
+    library = build_library(RELEASES[arguments["cuda"]].number)
     os.environ[VARIABLE] = Options(**arguments, library=str(library)).encode()
     for variable, folder in (("LD_LIBRARY_PATH", library.parent), ("PYTHONPATH", HOME)):
         os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.getenv(variable)]))

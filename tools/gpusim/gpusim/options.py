@@ -4,11 +4,14 @@ import dataclasses
 import json
 import os
 
+from gpusim.versions import RELEASES, Release
+
 VARIABLE = "GPUSIM"
 
 
 @dataclasses.dataclass
 class Options:
+    cuda: str = "13.0"
     gpus: int = 1
     seed: int = 0
     memory_mib: int = 8192
@@ -25,6 +28,10 @@ class Options:
     report_blocking: bool = False
     coverage: str | None = None
     library: str = "libcuda.so.1"
+
+    @property
+    def release(self) -> Release:
+        return RELEASES[self.cuda]
 
     def encode(self) -> str:
         return json.dumps(dataclasses.asdict(self))

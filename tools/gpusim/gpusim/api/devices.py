@@ -13,6 +13,7 @@ from gpusim.errors import CudaError, Status, require
 from gpusim.machine import Context, Device, current_context, devices, process, thread
 from gpusim.marshal import I32, U32, name_of
 from gpusim.memory import release_cached
+from gpusim.options import options
 from gpusim.scheduler import reset, scheduler
 
 
@@ -32,7 +33,7 @@ def cuInit(flags: U32) -> None:
 
 
 def cuDriverGetVersion(version: c_int) -> None:
-    version.value = 13000
+    version.value = options.release.number
 
 
 def cuGetErrorName(status: I32, text: c_uint64) -> None:

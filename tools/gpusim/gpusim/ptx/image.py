@@ -6,6 +6,7 @@ import struct
 from typing import Any
 
 from gpusim.errors import CudaError, Status, require
+from gpusim.options import options
 from gpusim.ptx.syntax import Source
 
 SECTION = b".nv_debug_ptx_txt"
@@ -36,6 +37,10 @@ def read_image(image: int) -> Source:
     major, minor, target = map(int, header.groups())
     runs = target == 90 if is_cubin else target <= 90
     require(runs, f"the image is for sm_{target}, not sm_90", Status.NO_BINARY_FOR_GPU)
-    known = is_cubin or (major, minor) <= (9, 0)
+    newest = options.release.ptx
+    # Machine code needs only a driver of its compiler's major version, which the PTX's follows.
+    loads = not is_cubin or major <= newest[0]
+    require(loads, f"the cubin is too new for CUDA {options.cuda}", Status.INVALID_IMAGE)
+    known = is_cubin or (major, minor) <= newest
     require(known, f"PTX {major}.{minor} needs a newer driver", Status.UNSUPPORTED_PTX_VERSION)
     return Source(text)
