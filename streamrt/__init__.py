@@ -30,7 +30,7 @@ from streamrt._model.errors import (
     StreamError,
     StreamrtError,
 )
-from streamrt._ops.creation import empty, full, pinned, upload, zeros
+from streamrt._ops.creation import empty, full, zeros
 from streamrt._ops.elementwise import (
     add,
     cast,
@@ -51,6 +51,7 @@ from streamrt._ops.elementwise import (
 )
 from streamrt._ops.gradients import maximum_grad, minimum_grad
 from streamrt._ops.reductions import all, any, max, mean, min, minmax, sum
+from streamrt._ops.uploads import pinned, upload
 from streamrt._quantize.convert import dequantize, quantize
 from streamrt._quantize.qtensor import QTensor
 from streamrt._runtime.ambient import DeviceGuard, StreamGuard, current_device, current_stream

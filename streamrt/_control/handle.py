@@ -59,16 +59,9 @@ class Handle(Generic[T]):
 
     def _cancel(self) -> None:
         """Stop for a cancelled task, which thereby knows that the work may be cut short."""
-        job = self._job
-
-        def forgive() -> None:
-            for failure in list(job.line.failures):  # a net has one for each command
-                if failure.cause is None and failure.origin == job.stamp.position:
-                    failure.excuse()
-
         with lock:
             self.stop()
-            job.line.settled(job.stamp).subscribe(forgive)
+            self._job.forgive()
 
 
 def start(command: Compound, devices: Sequence[Device], stream: Stream | None) -> Handle[T]:

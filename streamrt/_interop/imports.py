@@ -14,6 +14,7 @@ from streamrt._runtime.command import Command
 from streamrt._runtime.device import Device
 from streamrt._runtime.event import Block
 from streamrt._runtime.failure import Failure
+from streamrt._runtime.hostmem import is_masked
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Region
@@ -47,7 +48,7 @@ def from_dlpack(array: Any) -> Tensor:
     """
     if isinstance(array, Tensor):
         return array
-    if isinstance(array, np.ma.MaskedArray):
+    if is_masked(array):
         raise TypeError("from_dlpack would lose the mask of a masked array; pass array.filled(x)")
     if not (hasattr(array, "__dlpack__") and hasattr(array, "__dlpack_device__")):
         raise TypeError(
@@ -114,7 +115,7 @@ def _take_in_order(array: Any, device: Device, site: Site) -> Tensor:
 def side_line(device: Device) -> Line:
     """Return a line for one call of `arrive`."""
     with lock:
-        return Line(device, device._borrow_queue(), f"{device} import", "auto", internal=True)
+        return device._side.for_import()
 
 
 def arrive(line: Line, site: Site, regions: Sequence[Region], after: Sequence[Stamp] = ()) -> Stamp:

@@ -1,5 +1,6 @@
 """The bytes of a view, and whether two views overlap."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from streamrt._model.layout import Layout, merge_axes
+from streamrt._model.layout import Layout, cut, merge_axes
 
 _SOLVER_STEPS = 2000
 
@@ -55,6 +56,16 @@ class Extent:
         counts, (steps,) = merge_axes(counts, [steps])
         outer = list(zip(steps, counts, strict=True))
         return outer.pop()[1] if outer and outer[-1][0] == 1 else 1, outer
+
+    def pieces(self, limit: int) -> "Iterator[tuple[tuple[Any, ...], Extent]]":
+        """Yield parts of at most `limit` bytes, each with its index into the whole."""
+        layout = self.layout
+        if layout.nbytes <= limit:
+            yield (...,), self
+            return
+        for key in cut(layout.shape, layout.dtype.itemsize, limit):
+            offset, part = layout.index(key)
+            yield key, Extent(self.address + offset, part)
 
     def array(self, owner: object = None) -> NDArray[Any]:
         """Return a NumPy array over these bytes, which keeps `owner` alive."""

@@ -1,10 +1,11 @@
 """How a tensor's elements lie in memory, and the views that rearrange them."""
 
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 from streamrt._model.dtypes import DType
 from streamrt._model.specs import MAX_DIMS
@@ -168,6 +169,21 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shap
             for new, old in pairs:
                 new.append(old[axis])
     return tuple(counts), [tuple(new) for new in merged]
+
+
+def cut(shape: Shape, itemsize: int, limit: int) -> Iterator[tuple[Any, ...]]:
+    """Yield indices that cut an array into pieces of at most `limit` bytes, in row-major order."""
+    axis, inner = len(shape), itemsize
+    while axis and inner * shape[axis - 1] <= limit:
+        axis -= 1
+        inner *= shape[axis]
+    if not axis:
+        yield (...,)
+        return
+    rows = limit // inner
+    for outer in itertools.product(*map(range, shape[: axis - 1])):
+        for start in range(0, shape[axis - 1], rows):
+            yield (*outer, slice(start, start + rows))
 
 
 def _integers(sizes: ShapeLike) -> Shape:

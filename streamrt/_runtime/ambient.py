@@ -64,9 +64,14 @@ def leave(owner: object) -> None:
             enter(kept.owner, kept.change)
 
 
+def chosen_device() -> Device | None:
+    """Return the device that a block has made current, if one has."""
+    return _ambient.get().device
+
+
 def current_device() -> Device:
     """Return this task's device, where new tensors and streams go unless told otherwise."""
-    return _ambient.get().device or devices.device()
+    return chosen_device() or devices.device()
 
 
 def resolve_device(device: DeviceLike | None) -> Device:

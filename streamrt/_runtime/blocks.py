@@ -1,10 +1,14 @@
 """A cache of free memory blocks in front of a back end's allocator."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 from streamrt._model.errors import OutOfMemoryError
 from streamrt._runtime import janitor
 from streamrt._runtime.signals import lock
+
+MakeRoom: TypeAlias = Callable[[], None]
+"""Gives the back end all memory that nothing uses. It may block."""
 
 
 def block_size(nbytes: int) -> int:
@@ -17,16 +21,25 @@ class BlockCache:
     """Blocks that no work uses, by size. Past `limit` bytes, the janitor gives some back."""
 
     def __init__(
-        self, allocate: Callable[[int], int], free: Callable[[int, int], None], limit: int
+        self,
+        allocate: Callable[[int], int],
+        free: Callable[[int, int], None],
+        limit: int,
+        make_room: MakeRoom,
     ) -> None:
         self._allocate = allocate
         self._free = free
+        self._make_room = make_room
         self.limit = limit
         self.cached = 0
         self.held = 0
         """Bytes taken from the back end, cached or not."""
         self._blocks: dict[int, list[int]] = {}
         self._trimming = False
+
+    def has(self, size: int) -> bool:
+        """Whether a block of a size is cached."""
+        return bool(self._blocks.get(size))
 
     def take(self, size: int) -> int:
         """Return a cached block, or 0. Call it under the lock."""
@@ -36,11 +49,11 @@ class BlockCache:
         return 0
 
     def grow(self, size: int) -> int:
-        """Return a new block, giving back all cached ones before refusing. May block."""
+        """Return a new block, giving back all that is unused before refusing. May block."""
         try:
             address = self._allocate(size)
         except OutOfMemoryError:
-            self.release(keep=0)
+            self._make_room()
             address = self._allocate(size)
         with lock:
             self.held += size

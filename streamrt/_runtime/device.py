@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Literal, TypeAlias, final
 
-from streamrt._model.errors import DeviceLostError, NoDeviceError, StreamrtError
+from streamrt._model.errors import DeviceLostError, NoDeviceError, OutOfMemoryError, StreamrtError
 from streamrt._model.site import describe
 from streamrt._runtime import janitor, leases, process
 from streamrt._runtime.blocks import BlockCache
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.memory import Pool
 from streamrt._runtime.plan import Plan
+from streamrt._runtime.side import SideQueues
 from streamrt._runtime.signals import FIRED, Errand, Signal, lock
 from streamrt._support import log
 from streamrt._support.threads import compilers
@@ -59,6 +60,7 @@ class Device:
     _processor: Processor
     _pool: Pool
     _pinned: BlockCache
+    _side: SideQueues
     _default_line: Line
 
     def __init__(self, device_type: str, index: int) -> None:
@@ -126,7 +128,11 @@ class Device:
     def _prepare(self, reserve: int) -> None:
         self._open()
         if reserve:
-            self._processor.reserve(reserve)
+            try:
+                self._processor.reserve(reserve)
+            except OutOfMemoryError:
+                self._make_room()
+                self._processor.reserve(reserve)
             self._pool.cache.limit = max(self._pool.cache.limit, reserve)
 
     async def route_from(self, other: "DeviceLike") -> Literal["same", "shared", "peer", "host"]:
@@ -189,14 +195,36 @@ class Device:
 
     def _start(self, processor: Processor) -> None:
         self._processor = processor
-        self._pool = Pool(self, processor)
-        self._pinned = BlockCache(processor.allocate_host, processor.free_host, _MAX_CACHED_PINNED)
+        self._pool = Pool(self, processor, self._make_room)
+        self._pinned = BlockCache(
+            processor.allocate_host, processor.free_host, _MAX_CACHED_PINNED, self._make_host_room
+        )
+        self._side = SideQueues(self)
         queue = processor.create_queue(0)
         with lock:
             self._default_line = Line(self, queue, f"{self} default", "auto")
             self._opened = True
             janitor.start()
         log.debug("device opened", device=str(self), name=processor.name)
+
+    def _make_room(self) -> None:
+        """Give back the unused memory of every device that shares this one's, as CPU devices do."""
+        siblings = [each for each in process.opened() if each._processor is self._processor]
+        with lock:
+            leases.collect()
+            for each in siblings:
+                each._pool.sweep(poll=True)
+        for each in siblings:
+            each._pool.cache.release(keep=0)
+            if self._processor.host_addressable:
+                each._pinned.release(keep=0)
+
+    def _make_host_room(self) -> None:
+        if self._processor.host_addressable:
+            self._make_room()
+        for each in process.opened():
+            if each.type == self._type:
+                each._pinned.release(keep=0)
 
     def _borrow_queue(self) -> Queue:
         return self._spare_queues.pop() if self._spare_queues else self._processor.create_queue(0)
@@ -243,6 +271,15 @@ def device(spec: DeviceLike | None = None) -> Device:
     if not isinstance(spec, str):
         raise TypeError(f"a device is a Device or a name such as 'cuda:0', not {spec!r}")
     return _named(spec)
+
+
+def needs_back_end(spec: DeviceLike | None) -> bool:
+    """Whether looking a device up would import its back end, and perhaps start a GPU's driver."""
+    if spec is None:
+        spec = os.environ.get("STREAMRT_DEVICE")
+        if not spec:
+            return not _best_type.cache_info().currsize or needs_back_end(_best_type())
+    return isinstance(spec, str) and not registry.has_started(spec.partition(":")[0])
 
 
 @cache

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from streamrt._model.extent import Extent
-from streamrt._model.layout import Layout
+from streamrt._model.layout import Layout, cut
 from streamrt._runtime import janitor
 from streamrt._runtime.blocks import block_size
 from streamrt._runtime.device import Device
@@ -59,9 +59,9 @@ def is_pinned(array: Array, device: Device) -> bool:
     return isinstance(owner, _PinnedBlock) and owner.device_type == device.type
 
 
-def as_bytes(array: Array) -> Array:
-    """Return a contiguous array as a flat array of bytes."""
-    return array.reshape(-1).view(np.uint8)
+def is_masked(array: object) -> bool:
+    """Whether it is a masked array. Asking NumPy would import `numpy.ma`, which is slow."""
+    return isinstance(array, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ()))
 
 
 class HostCopier:
@@ -73,7 +73,7 @@ class HostCopier:
 
     def copy(self, target: Array, source: Array) -> None:
         """Copy unless cancelled. NumPy lets go of the GIL meanwhile."""
-        for piece in _pieces(target.shape, target.itemsize):
+        for piece in cut(target.shape, target.itemsize, _PIECE):
             with self._copying:
                 if self.cancelled:
                     return
@@ -84,17 +84,3 @@ class HostCopier:
         self.cancelled = True
         with self._copying:
             pass
-
-
-def _pieces(shape: tuple[int, ...], itemsize: int) -> Iterator[tuple[Any, ...]]:
-    axis, inner = len(shape), itemsize
-    while axis and inner * shape[axis - 1] <= _PIECE:
-        axis -= 1
-        inner *= shape[axis]
-    if not axis:
-        yield (...,)
-        return
-    rows = _PIECE // inner
-    for outer in np.ndindex(shape[: axis - 1]):
-        for start in range(0, shape[axis - 1], rows):
-            yield (*outer, slice(start, start + rows))

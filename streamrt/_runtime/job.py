@@ -7,6 +7,7 @@ whether or not the task that fed it is still alive, and a waiting job holds no t
 import time
 from collections import deque
 from collections.abc import Coroutine, Generator, Sequence
+from functools import partial
 from types import coroutine
 from typing import TYPE_CHECKING, Any
 
@@ -18,9 +19,9 @@ from streamrt._runtime.lane import Lane
 from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Stamp
 from streamrt._runtime.regions import Region
-from streamrt._runtime.signals import Signal, first_of, lock
+from streamrt._runtime.signals import Signal, first_of, lock, offload
 from streamrt._runtime.stains import spoil
-from streamrt._support.threads import Workers
+from streamrt._support.threads import Workers, chores
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
@@ -56,6 +57,16 @@ class Job:
             self.abandoned = True
             self.stopping.fire()
 
+    def forgive(self) -> None:
+        """Note that a cancelled task has stopped the job, and needs no telling that it did."""
+
+        def excuse() -> None:
+            for failure in list(self.line.failures):  # a net has one for each command
+                if failure.cause is None and failure.origin == self.stamp.position:
+                    failure.excuse()
+
+        self.line.settled(self.stamp).subscribe(excuse)
+
     def check(self, command: Command) -> None:
         """Raise if the command should not start."""
         if self.abandoned:
@@ -76,9 +87,11 @@ class Job:
                 self._lane = Lane(device, device._borrow_queue())
         return self._lane
 
-    def temporary(self, device: "Device", layout: Layout) -> Region:
+    async def temporary(self, device: "Device", layout: Layout) -> Region:
         """Return memory that lasts until the work that this job submits has finished."""
-        region, lease = device._pool.allocate(layout)
+        allocate = partial(device._pool.allocate, layout)
+        cached = device._pool.has_cached(layout)
+        region, lease = allocate() if cached else await offload(chores, allocate)
         self._temporaries.append((region, lease))
         return region
 
@@ -101,8 +114,8 @@ class Job:
 
     async def _follow(self, source: Stamp) -> None:
         line, other = self.line, source.line
-        foreign = other.device.type != line.device.type
-        signal = other.finished(source) if foreign else other.settled(source)
+        on_host = line.waits_on_host or other.device.type != line.device.type
+        signal = other.finished(source) if on_host else other.settled(source)
         if line.internal:
             # A cancelled download gives up its place, or timeouts on a stuck stream would pile up.
             await first_of(signal, self.stopping)
@@ -110,7 +123,7 @@ class Job:
                 line.edges.clear()
                 return
         await signal
-        if not (foreign or other.device._lost or source.done()):
+        if not (on_host or other.device._lost or source.done()):
             await line.submit(line.queue.block, other.queue, source.ticket)
 
     def _fail(self, error: BaseException) -> None:

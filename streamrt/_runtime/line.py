@@ -61,7 +61,7 @@ class Stamp:
 class Line(Lane):
     """A lane with an order of commands. `Stream` is its public face. Use it under the lock.
 
-    An `internal` line carries one transfer, so that it waits for nothing but its own data.
+    An `internal` line carries one transfer or import, apart from the program's streams.
     """
 
     def __init__(
@@ -71,6 +71,8 @@ class Line(Lane):
         self.name = name
         self.ordering = ordering
         self.internal = internal
+        self.waits_on_host = False
+        """Set if a wait on the queue would hold up other lines that share it."""
         self.closed = False
         self.direct = True
         """Whether a launch may go straight to the queue: the line is open and has no backlog."""
@@ -213,7 +215,5 @@ class Line(Lane):
         if lender := self.lender:
             self.lender = None  # a tensor's history may keep this line for long
             lender(self.queue)
-        elif self.internal:
-            self.device._return_queue(self.queue)
         elif not self.device._lost:
             self.queue.destroy()

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from streamrt._model.errors import OutOfMemoryError
 from streamrt._model.layout import Layout
 from streamrt._runtime import janitor, leases, ordering, tap
-from streamrt._runtime.blocks import BlockCache, block_size
+from streamrt._runtime.blocks import BlockCache, MakeRoom, block_size
 from streamrt._runtime.interrupts import protected
 from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Line, Stamp
@@ -47,11 +47,11 @@ def when_finished(stamps: Sequence[Stamp], callback: Callback) -> None:
 class Pool:
     """The memory of one device."""
 
-    def __init__(self, device: "Device", processor: Processor) -> None:
+    def __init__(self, device: "Device", processor: Processor, make_room: MakeRoom) -> None:
         self._device = device
         self._capacity = processor.capacity
         limit = min(_MAX_CACHED, processor.capacity // 8)
-        self.cache = BlockCache(processor.allocate, processor.free, limit)
+        self.cache = BlockCache(processor.allocate, processor.free, limit, make_room)
         self._waiting: dict[Line, dict[int, deque[tuple[Stamp, int]]]] = {}
         self._watched: set[Line] = set()
         self._tending = False
@@ -79,14 +79,19 @@ class Pool:
             region.writes[previous.line] = previous
         return region, Lease(allocation)
 
+    def has_cached(self, layout: Layout) -> bool:
+        """Whether `allocate` would not block. The answer holds while the lock is held."""
+        leases.collect()
+        return self.cache.has(block_size(layout.nbytes))
+
     def _find(self, size: int, layout: Layout) -> int:
         self._device._check()
         if not size:
             return 0
-        for desperate in (False, True) if size <= self._capacity else ():
+        if size <= self._capacity:
             with lock:
-                if desperate or len(self._waiting) <= _LINES_TO_SWEEP:
-                    self.sweep(poll=desperate)
+                if len(self._waiting) <= _LINES_TO_SWEEP:
+                    self.sweep()
                 address = self.cache.take(size)
             with suppress(OutOfMemoryError):
                 return address or self.cache.grow(size)  # which may block, so not under the lock

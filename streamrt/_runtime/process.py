@@ -25,6 +25,11 @@ refusal: str | None = None
 """Why no more devices may open."""
 
 
+def opened() -> "list[Device]":
+    """Return the devices that are open."""
+    return [each for each in list(devices.values()) if each._opened]
+
+
 def _after_fork() -> None:
     global refusal
     for each in devices.values():
@@ -46,11 +51,11 @@ def _shut_down() -> None:
     for each in known:  # a driver may crash if the process ends while it is starting
         if each._opening.acquire(timeout=_OPENING):
             each._opening.release()
-    opened = [each for each in known if each._opened]
+    running = opened()
     with lock:
-        for each in opened:
+        for each in running:
             each._lost = each._lost or f"{each} was shut down, because the interpreter is exiting"
             for line in list(each._lines):
                 line.lose()
-    for device_type in {each.type for each in opened}:
+    for device_type in {each.type for each in running}:
         registry.lookup(device_type).shutdown()

@@ -7,15 +7,17 @@ from time import perf_counter
 from typing import TypeVar
 
 from streamrt._model.site import caller, on_behalf_of
+from streamrt._runtime import device as devices
 from streamrt._runtime import loops, ordering, tap
-from streamrt._runtime.ambient import refuse_in_capture
+from streamrt._runtime.ambient import chosen_device, refuse_in_capture
+from streamrt._runtime.device import Device, DeviceLike
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import Errand, Signal, lock
 from streamrt._runtime.stains import spoiler
-from streamrt._support.threads import Workers
+from streamrt._support.threads import Workers, chores
 
 T = TypeVar("T")
 
@@ -41,6 +43,18 @@ async def in_thread(workers: Workers, function: Callable[[], T]) -> T:
     errand = Errand(workers, partial(context.run, function))
     await park(errand)
     return errand.result()
+
+
+async def opened_device(spec: DeviceLike | None) -> Device:
+    """Return the device named, or the current one, opened. Only the first call has to wait."""
+    if spec is None:
+        spec = chosen_device()
+    if devices.needs_back_end(spec):
+        spec = await in_thread(chores, partial(devices.device, spec))
+    device = devices.device(spec)
+    if not device._opened:
+        await device.prepare()
+    return device
 
 
 async def finished(stamps: Sequence[Stamp]) -> None:

@@ -132,7 +132,7 @@ class Processor(Protocol):
         """Get ready to allocate this much at once, or raise OutOfMemoryError. May block."""
 
     def allocate_host(self, nbytes: int) -> int:
-        """Return host memory that all the back end's devices copy without staging. May block."""
+        """Return host memory that all the back end's copies and kernels can reach. May block."""
 
     def free_host(self, address: int, nbytes: int) -> None:
         """Take back memory from `allocate_host`. May block."""

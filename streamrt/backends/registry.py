@@ -33,6 +33,11 @@ def types() -> list[str]:
     return list(_factories)
 
 
+def has_started(device_type: str) -> bool:
+    """Return whether `lookup` has its answer already."""
+    return device_type in _made
+
+
 def lookup(device_type: str) -> Backend:
     """Return a type's back end, or raise UnavailableError with the reason that there is none."""
     with _lock:

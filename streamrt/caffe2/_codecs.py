@@ -11,7 +11,7 @@ import numpy as np
 from streamrt._model.dtypes import UINT8, DType
 from streamrt._model.errors import FormatError
 from streamrt._model.layout import Shape
-from streamrt._ops.creation import upload
+from streamrt._ops.uploads import upload
 from streamrt._quantize.qtensor import MAX_PRECISION, QTensor, planes_shape
 from streamrt._runtime import waiting
 from streamrt._runtime.device import Device

@@ -6,8 +6,9 @@ from typing import final
 from numpy.typing import ArrayLike
 
 from streamrt._model.errors import LoopLimitError
-from streamrt._ops.creation import empty, upload
+from streamrt._ops.creation import empty
 from streamrt._ops.elementwise import copy
+from streamrt._ops.uploads import upload
 from streamrt._quantize.qtensor import QTensor
 from streamrt._runtime import ambient, waiting
 from streamrt._runtime import device as devices

@@ -17,8 +17,8 @@ import anyio
 from anyio.abc import TaskGroup
 
 from streamrt._model.errors import StreamError
-from streamrt._ops.creation import upload
 from streamrt._ops.elementwise import copy
+from streamrt._ops.uploads import upload
 from streamrt._runtime.ambient import StreamGuard
 from streamrt._runtime.device import Device
 from streamrt._runtime.event import Event

@@ -12,7 +12,7 @@ import numpy as np
 from streamrt._model.dtypes import FLOATS
 from streamrt._model.errors import FormatError
 from streamrt._model.layout import Layout, strided
-from streamrt._runtime.hostmem import Array, as_bytes
+from streamrt._runtime.hostmem import Array
 
 
 def folder_of(log: Path) -> Path:
@@ -38,7 +38,7 @@ def unrepeated(layout: Layout) -> Layout:
 
 def name_of(array: Array) -> str:
     """Return the name of a contiguous array's exact bytes."""
-    return hashlib.sha256(as_bytes(array).data).hexdigest()[:32]
+    return hashlib.sha256(_bytes(array)).hexdigest()[:32]
 
 
 def nans(array: Array) -> Array | None:
@@ -48,6 +48,10 @@ def nans(array: Array) -> Array | None:
     with np.errstate(invalid="ignore"):
         found = np.isnan(array)
     return found if found.any() else None
+
+
+def _bytes(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
 def digest(array: Array) -> str:
@@ -91,7 +95,7 @@ class Store:
         with self._lock:
             if name not in self._parts and not self.closed:
                 try:
-                    path.write_bytes(as_bytes(array).data)
+                    path.write_bytes(_bytes(array))
                 except OSError:
                     path.unlink(missing_ok=True)
                     raise

@@ -1,13 +1,15 @@
 """Memory outlives its last command, and its bytes cannot be read early."""
 
 import pickle
+import threading
 
 import numpy as np
 import pytest
 
 import streamrt as srt
+from streamrt._runtime.hostmem import HostCopier
 from streamrt.testing import hold
-from tests.support import allocated, assert_same, assert_waits, eventually, values
+from tests.support import allocated, assert_same, assert_waits, background, eventually, values
 
 
 @pytest.mark.parametrize("ordering", ["auto", "strict", "manual"])
@@ -142,3 +144,40 @@ async def test_an_allocation_that_cannot_fit_is_refused_at_the_call(device):
             srt.zeros(1 << 60, "uint8")
         assert stream.query()
         assert await values(srt.zeros(2, "uint8")) == [0, 0]
+
+
+async def test_a_large_upload_into_an_idle_tensor_takes_no_temporary(device, monkeypatch):
+    async with srt.Stream():
+        x, array = srt.empty((600, 400), "int32"), np.arange(240_000, dtype="int32")
+        with monkeypatch.context() as patch:
+            patch.setattr(device._pool, "allocate", None)
+            await srt.upload(array.reshape(x.shape), out=x)
+        array[:] = 0
+        assert await values(x[-1, -2:]) == [239_998, 239_999]
+
+
+def test_a_cancelled_upload_never_passes_for_a_whole_one(device, run, monkeypatch):
+    copying, go, copy = threading.Event(), threading.Event(), HostCopier.copy
+
+    def slow_copy(self, target, source):
+        copying.set()
+        go.wait()
+        copy(self, target, source)
+
+    async def main():
+        async with srt.Stream():
+            x = srt.empty(200_000, "int32")
+            async with background(srt.upload, np.ones(x.shape, "int32"), None, x):
+                await eventually(copying.is_set)
+            go.set()
+        with pytest.raises(srt.StreamError, match="cancelled part-way"):
+            await x.wait()
+
+    monkeypatch.setattr(HostCopier, "copy", slow_copy)
+    run(main)
+
+
+async def test_a_large_upload_of_a_tensors_own_memory():
+    array = np.arange(1_000_000)
+    await (await srt.upload(array[::-1], out=srt.from_dlpack(array))).wait()
+    assert (array == np.arange(1_000_000)[::-1]).all()

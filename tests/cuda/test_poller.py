@@ -1,5 +1,9 @@
 """How often the poller looks, on a clock that the test turns."""
 
+import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from streamrt.backends.cuda import poller
@@ -56,3 +60,18 @@ def test_a_look_that_is_due_any_moment_is_not_slept_through(monkeypatch):
         subject._receive()
         subject._receive()
     assert subject._schedule == [(1e-7, 0, queue)]
+
+
+def test_the_first_pauses_are_a_few_microseconds(monkeypatch):
+    assert wait_for(monkeypatch, 30e-6, queues=1, waiters=1)[1] >= 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CUDA needs Linux")
+def test_the_kernel_does_not_stretch_the_pauses():
+    def slack():
+        poller._sleep_precisely()
+        get_timer_slack = 30
+        return ctypes.CDLL(None).prctl(get_timer_slack)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(slack).result() == 1000

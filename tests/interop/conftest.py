@@ -17,3 +17,4 @@ def other(monkeypatch):
     yield library
     for release in library.gates:
         release()
+    library.revisit()

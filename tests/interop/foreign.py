@@ -33,6 +33,7 @@ class Library:
         code = core.Program(KERNELS, "c++", options).compile("cubin")
         self.kernels = {name: code.get_kernel(name) for name in ("fill", "triple", "move")}
         self.gates = []
+        self.seen = set()
         self._flags = int(ok(driver.cuMemHostAlloc(1 << 16, 3)))
         # Loading a kernel waits for the device, so it must not happen behind a gate.
         stream, spare = self.stream(), self.array()
@@ -64,6 +65,13 @@ class Library:
         self.gates.append(functools.partial(setattr, flag, "value", 1))
         return self.gates[-1]
 
+    def revisit(self):
+        """Record on each stream that this library was ever given, as PyTorch may at any time."""
+        self.device.set_current()
+        event = self.device.create_event()
+        for stream in self.seen:
+            ok(self.cu.cuEventRecord(event.handle, stream))
+
     def read(self, array):
         self.device.set_current()
         values, stream = np.empty(COUNT, np.int32), self.stream()
@@ -89,6 +97,7 @@ class Array:
 
         cu = self.library.cu
         self.asked.append((stream, int(ok(cu.cuCtxGetDevice()))))
+        self.library.seen.add(stream)
         event = self.stream.record()
         ok(cu.cuStreamWaitEvent(stream, event.handle, 0))
         extent = Extent(self.address, contiguous(np.dtype("int32"), (COUNT,)))

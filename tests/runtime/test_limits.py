@@ -99,3 +99,19 @@ async def test_a_chain_of_closed_streams_is_cut(monkeypatch):
         lines.add(each._line)
     await after_collection(lambda: len(lines) < 20)
     assert await total.item() == 200
+
+
+@pytest.mark.parametrize("ask", ["srt.empty(most, 'uint8')", "trio.run(first.prepare, most)"])
+def test_the_caches_of_all_cpu_devices_are_released_before_a_refusal(ask):
+    source = f"""
+        import trio, streamrt as srt
+        from streamrt.backends.cpu import _machine
+        _machine.memory = lambda: 64 << 20
+        first, *others = srt.devices("cpu")
+        for other in others:
+            srt.empty(6 << 20, "uint8", device=other)
+            assert other.status().cached_bytes
+        most = 60 << 20
+        {ask}
+    """
+    assert run_python(source, env={"STREAMRT_DEVICE": "cpu"}) == (0, "", "")

@@ -297,3 +297,18 @@ def test_bfloat16_is_loaded_only_when_it_is_named(device):
         print(trio.run(srt.sum(srt.full(3, 1.5, "bfloat16")).item))
     """
     assert run_python(source) == (0, "4.5 False\n4.5\n", "")
+
+
+@pytest.mark.parametrize("runner", ["trio.run(main)", "asyncio.run(main())"])
+def test_the_first_upload_imports_nothing_on_the_event_loop(device, runner):
+    source = f"""{PRELUDE}
+async def main():
+    here = threading.get_ident()
+    sys.addaudithook(
+        lambda event, args: event == "import" and threading.get_ident() == here and print(args[0])
+    )
+    await srt.add(await srt.upload(np.ones(4)), 1).numpy()
+    await srt.upload(np.ones(4), 'cpu')
+{runner}
+"""
+    assert run_python(source) == (0, "", "")

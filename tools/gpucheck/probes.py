@@ -12,9 +12,9 @@ import trio
 import streamrt as srt
 from streamrt.backends.cuda import driver
 from streamrt.backends.cuda.driver import call, cu
-from streamrt.backends.cuda.memory import create_stream
 from streamrt.backends.cuda.queue import DEPTH
 from streamrt.backends.cuda.runs import SLICE
+from streamrt.backends.cuda.streams import create_stream
 from tests.support import counter_loop
 from tools.gpucheck.probing import Probe, busy_stream, done, returns, soon, try_all
 from tools.gpucheck.raw import SIMULATED, Raw, launch, new_stream, pinned, record

@@ -8,6 +8,7 @@ from streamrt.backends.cuda.contexts import Contexts
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.processor import CudaProcessor
 from streamrt.backends.cuda.runs import Run
+from streamrt.backends.cuda.streams import ask_for_hardware_queues
 
 _GRACE = 1.0
 """Seconds that each stage of the shutdown may take."""
@@ -20,6 +21,7 @@ class CudaBackend:
     """The protocol's Backend. A device gets a context, and so costs memory, only once opened."""
 
     def __init__(self) -> None:
+        ask_for_hardware_queues()
         self._gpus = gpus.discover()
         self._contexts = Contexts()
         self._poller = Poller(self._contexts)

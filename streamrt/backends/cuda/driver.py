@@ -12,6 +12,7 @@ Handle: TypeAlias = Any
 """One of the bindings' handle objects. They are always true, and never equal an integer."""
 
 OUT_OF_MEMORY = 2
+NOT_INITIALIZED = 3
 STUB_LIBRARY = 34
 NO_DEVICE = 100
 NOT_READY = 600

@@ -66,6 +66,10 @@ class WrappedQueue(CudaQueue):
     def _wait_for(self, other: CudaQueue, ticket: int) -> int:
         return super()._wait_for(other, ticket) and self._mark()
 
+    def handle(self) -> int:
+        """Return the owner's stream."""
+        return int(self._stream or 0)
+
     def record(self) -> int:
         """Return a ticket for all work so far, the owner's included."""
         return self.fence()

@@ -1,19 +1,16 @@
 """Device memory from a private pool, and pinned host memory."""
 
 import threading
+from contextlib import suppress
 
-from streamrt._model.errors import OutOfMemoryError
+from streamrt._model.errors import OutOfMemoryError, StreamrtError
+from streamrt._support.threads import chores
 from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import Handle, call, cu
 from streamrt.backends.cuda.reserve import Reserve, aligned
+from streamrt.backends.cuda.streams import create_stream
 
 _SLAB = 1 << 16
-
-
-def create_stream(priority: int = 0) -> Handle:
-    """Make a stream in the current context that has no ties to the legacy default stream."""
-    flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-    return call(cu.cuStreamCreateWithPriority, flags, priority)
 
 
 def power_of_two(least: int) -> int:
@@ -34,6 +31,9 @@ class Pool:
         self._ordinal = ordinal
         self._capacity = capacity
         self._reserve = Reserve()
+        self._frees = self._frees_trimmed = 0
+        self._refused = False
+        self._trim_pending = False
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
         _locate(properties.location, ordinal)
@@ -59,20 +59,40 @@ class Pool:
     def _allocate(self, nbytes: int) -> int:
         if nbytes > self._capacity:
             raise self._refusal(nbytes)
-        request = (cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self.handle, self._stream)
         with self._context.current():
-            try:
-                address = call(*request)
-            except OutOfMemoryError:
-                self._release_reserve()
-                self._trim()
-                try:
-                    address = call(*request)
-                except OutOfMemoryError:
-                    self._trim()  # A failed request may leave the pool holding what it did get.
-                    raise self._refusal(nbytes) from None
-            call(cu.cuStreamSynchronize, self._stream)
+            if self._refused:  # The caller has probably freed what it could, and is asking again.
+                self._make_room()
+            address = self._request(nbytes) or (self._make_room() and self._request(nbytes))
+        self._refused = not address
+        if address:
+            return address
+        if not self._trim_pending:
+            self._trim_pending = True
+            chores.submit(self._trim_after_refusal)
+        raise self._refusal(nbytes)
+
+    def _request(self, nbytes: int) -> int:
+        try:
+            address = call(cu.cuMemAllocFromPoolAsync, max(nbytes, 1), self.handle, self._stream)
+        except OutOfMemoryError:
+            return 0
+        call(cu.cuStreamSynchronize, self._stream)
         return int(address)
+
+    def _make_room(self) -> bool:
+        """Give the driver what was freed since the last time, and return whether there was any."""
+        self._release_reserve()
+        if (frees := self._frees) == self._frees_trimmed:
+            return False
+        self._trim()
+        self._frees_trimmed = frees
+        return True
+
+    def _trim_after_refusal(self) -> None:
+        """A failed request may leave the pool holding what it did get, which others may need."""
+        self._trim_pending = False
+        with suppress(StreamrtError), self._context.current():  # the device may be lost by now
+            self._trim()
 
     def _trim(self) -> None:
         call(cu.cuStreamSynchronize, self._stream)  # A free counts only once it was seen to end.
@@ -93,6 +113,7 @@ class Pool:
     def _free(self, address: int) -> None:
         with self._context.current():
             call(cu.cuMemFreeAsync, address, self._stream)
+        self._frees += 1
 
     def reserve(self, nbytes: int) -> None:
         """Set this much aside, unless it already is. Blocks."""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from streamrt._support import log
 from streamrt.backends.cuda import driver
 from streamrt.backends.cuda.driver import DriverError, call, cu
-from streamrt.backends.cuda.memory import create_stream
+from streamrt.backends.cuda.streams import create_stream
 
 if TYPE_CHECKING:
     from streamrt.backends.cuda.processor import CudaProcessor

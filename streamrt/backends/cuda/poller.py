@@ -4,6 +4,7 @@ The driver could call us back instead, but its callbacks take the GIL on a drive
 deadlock, hold up the stream, and never come after a fault.
 """
 
+import ctypes
 import heapq
 import itertools
 import math
@@ -22,10 +23,17 @@ from streamrt.backends.protocol import Callback
 
 # The pause between looks at a queue is a share of the time waited so far, within these bounds.
 _SHARE = 1 / 4
-_SHORTEST = 2**-14
+_SHORTEST = 2**-17  # about what a blocking wait in the driver takes to wake
 _LONGEST = 2**-8
 _LONGEST_PER_QUEUE = 2**-11
 _LONG_WAIT = 0.5  # Past this, nobody misses a few more milliseconds, so the upper bound doubles.
+
+_PR_SET_TIMERSLACK = 29
+
+
+def _sleep_precisely() -> None:
+    """Keep Linux from adding 50 µs to each of this thread's pauses, as it does to save power."""
+    ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1000))
 
 
 class Watched(Protocol):
@@ -87,6 +95,7 @@ class Poller:
             self._thread.join(timeout)
 
     def _serve(self) -> None:
+        _sleep_precisely()
         try:
             driver.allow_calls_during_capture()
         except Exception as error:

@@ -18,6 +18,7 @@ from streamrt.backends.cuda.plans import plan
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.queue import CudaQueue
 from streamrt.backends.cuda.runs import Run
+from streamrt.backends.cuda.streams import Streams
 from streamrt.backends.cuda.watches import Consumers, EventWatch, StreamWatch
 from streamrt.backends.protocol import Callback
 
@@ -39,12 +40,13 @@ class CudaProcessor:
         self.own_kernels = OwnKernels(context, gpu)
         self.consumers = Consumers(self)
         self.events = Events()
+        self.streams = Streams()
         self.graphs = Graphs()
         self.runs: set[Run] = set()
 
     def create_queue(self, priority: int) -> CudaQueue:
-        """Make a queue. The driver clamps the priority to the device's range."""
-        return CudaQueue(self, min(max(priority, -(2**15)), 2**15))
+        """Make a queue. Its priority is clamped to the device's range."""
+        return CudaQueue(self, priority)
 
     def allocate(self, nbytes: int) -> int:
         """Return device memory that any queue may use at once."""

@@ -10,7 +10,7 @@ from streamrt._model.program import Outcome, Program
 from streamrt.backends.cuda import driver
 from streamrt.backends.cuda.driver import Handle, call, cu
 from streamrt.backends.cuda.events import Timestamp
-from streamrt.backends.cuda.memory import create_stream, power_of_two
+from streamrt.backends.cuda.memory import power_of_two
 from streamrt.backends.cuda.modules import Kernel
 from streamrt.backends.cuda.plans import COUNTERS
 from streamrt.backends.cuda.runs import Run
@@ -61,7 +61,7 @@ class CudaQueue:
     def _make_room(self, lengthy: bool) -> bool:
         """Get ready for one more ticket, or return False if the queue is full."""
         if self._stream is None:
-            self._stream = create_stream(self._priority)
+            self._stream = self._processor.streams.take(self._priority)
         if lengthy or self._submitted - self._marked >= _MARK_EVERY:
             self._mark()
         if self._submitted - self._completed >= DEPTH:
@@ -138,8 +138,8 @@ class CudaQueue:
         """Return the stream, for another library to add work to."""
         if self._stream is None:
             with self._context.current():
-                self._stream = create_stream(self._priority)
-        return int(self._stream)
+                self._stream = self._processor.streams.take(self._priority)
+        return self._processor.streams.expose(self._stream)
 
     def fence(self) -> int:
         """Submit a ticket that also covers what other libraries have added."""
@@ -272,5 +272,5 @@ class CudaQueue:
         if self._stream is not None:
             self._free_scratch()
             stream, self._stream = self._stream, None
-            call(cu.cuStreamDestroy, stream)
+            self._processor.streams.give_back(stream)
         return self._completed

@@ -14,8 +14,8 @@ from streamrt.backends.cuda import codegen
 from streamrt.backends.cuda.driver import call, cu
 from streamrt.backends.cuda.flow import Flow
 from streamrt.backends.cuda.graphs import Executable
-from streamrt.backends.cuda.memory import create_stream
 from streamrt.backends.cuda.plans import Plan
+from streamrt.backends.cuda.streams import create_stream
 
 if TYPE_CHECKING:
     from streamrt.backends.cuda.processor import CudaProcessor

@@ -14,6 +14,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from typing import ClassVar
 
 from gpusim import record
 from gpusim.captures import captures
@@ -59,6 +60,8 @@ class Operation:
 
 
 class Stream(Resource):
+    _destroyed: ClassVar[set[int]] = set()
+
     def __init__(
         self, context: Context, flags: int = 0, priority: int = 0, *, implicit: bool = False
     ) -> None:
@@ -72,6 +75,9 @@ class Stream(Resource):
 
     @classmethod
     def find(cls, handle: int) -> Stream:
+        if handle in cls._destroyed:
+            reason = f"stream {handle:#x} was destroyed, and a real driver would crash on it"
+            raise CudaError(Status.INVALID_HANDLE, reason)
         if handle > PER_THREAD:
             stream = super().find(handle)
             stream.context.check()
@@ -81,6 +87,10 @@ class Stream(Resource):
         if key not in context.default_streams:
             context.default_streams[key] = Stream(context, implicit=True)
         return context.default_streams[key]
+
+    def destroy(self) -> None:
+        super().destroy()
+        self._destroyed.add(self.handle)
 
     def _implicit_waits(self) -> list[Operation]:
         """The legacy stream and the blocking streams of its context wait for each other."""
