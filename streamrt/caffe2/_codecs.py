@@ -128,6 +128,11 @@ def _elements(chunk: Envelope, dtype: DType, count: int) -> Array:
         raise FormatError(
             f"tensor.storage_type is {tensor.storage_type}: the elements are not in this file"
         )
+    if tensor.data_format:
+        raise FormatError(
+            f"tensor.data_format is {tensor.data_format}: the elements are compressed, as to "
+            "bfloat16; save the blob with Caffe2's default options"
+        )
     typed = _typed_field(dtype)
     filled = [path for path, data in chunk.bulk.items() if data.size and path.startswith("tensor.")]
     if filled[1:] or not {typed, "tensor.raw_data", "tensor.byte_data"}.issuperset(filled):
@@ -164,6 +169,11 @@ class QTensorCodec:
         _require(chunk.proto, "", "qtensor")
         q, data = chunk.proto.qtensor, chunk.payload("qtensor.data")
         _require(q, "qtensor", "precision", "scale", "bias", "is_signed")
+        if q.is_multiparam:
+            raise FormatError(
+                "qtensor.is_multiparam is set, and a QTensor has only one scale and one bias; "
+                "save each group as a blob of its own"
+            )
         if not 1 <= q.precision <= MAX_PRECISION:
             raise FormatError(
                 f"qtensor.precision is {q.precision}, and must be from 1 to {MAX_PRECISION}"

@@ -19,6 +19,7 @@ from streamrt.caffe2._schema import BlobProto, Proto
 _BULK = {
     "content",
     "qtensor.data",
+    "tensor.string_data",
     *(f"tensor.{kind}_data" for kind in ("float", "double", "int32", "int64", "byte", "raw")),
 }
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5

@@ -149,8 +149,6 @@ class _Reader:
             raise FormatError(f"the net has more than the limit of {MAX_OPERATORS:,} operators")
         if depth > MAX_NET_DEPTH:
             raise FormatError(_TOO_DEEP)
-        if net.arg:
-            raise FormatError(f"{path}arg: a net takes no argument {net.arg[0].name[:80]!r}")
         return [
             step
             for index, op in enumerate(net.op)

@@ -15,6 +15,7 @@ from streamrt._model.layout import Shape
 from streamrt._model.specs import MAX_OPERANDS
 from streamrt._ops import elementwise, gradients, reductions
 from streamrt._runtime.tensor import Tensor
+from streamrt.caffe2 import _broadcast
 from streamrt.caffe2._limits import MismatchError, checked_shape
 from streamrt.caffe2._schema import DTYPES
 
@@ -63,6 +64,11 @@ def _alike(xs: Sequence[Kind]) -> Kind:
 class _Binary:
     function: Callable[..., Tensor]
     compares: bool
+    legacy_axis: int | None
+
+    def _second_shape(self, first: Shape, second: Shape) -> Shape:
+        axis = self.legacy_axis
+        return second if axis is None else _broadcast.aligned(first, second, axis)
 
     def infer(self, xs: Sequence[Kind]) -> Kind:
         a, b = xs
@@ -70,15 +76,17 @@ class _Binary:
             raise MismatchError("the inputs must have one dtype")
         if a.dtype == BOOL and not self.compares:
             raise MismatchError("arithmetic is not defined on bool")
+        second = self._second_shape(a.shape, b.shape)
         try:
-            shape = np.broadcast_shapes(a.shape, b.shape)
+            shape = np.broadcast_shapes(a.shape, second)
         except ValueError:
             raise MismatchError("the shapes of the inputs do not broadcast") from None
         return Kind(BOOL if self.compares else a.dtype, checked_shape(shape, "the result"))
 
     def emit(self, xs: Sequence[Tensor], outs: Sequence[Tensor], new: New) -> None:
-        (out,) = outs
-        self.function(*(x.broadcast_to(out.shape) for x in xs), out=out)
+        (a, b), (out,) = xs, outs
+        b = b.reshape(self._second_shape(a.shape, b.shape))
+        self.function(a.broadcast_to(out.shape), b.broadcast_to(out.shape), out=out)
 
 
 @dataclass(frozen=True)
@@ -213,6 +221,13 @@ def _plain(operator: Operator, least: int, most: float, outputs: float = 1) -> S
     return Signature((least, most), (1, outputs), bind=lambda _: operator)
 
 
+def _binary(function: Callable[..., Tensor], *, compares: bool) -> Signature:
+    def bind(arguments: Arguments) -> Operator:
+        return _Binary(function, compares, _broadcast.legacy_axis(arguments))
+
+    return Signature((2, 2), (1, 1), _broadcast.ARGUMENTS, bind)
+
+
 def _reduction(op: str) -> Signature:
     return Signature((1, 1), (1, 1), {"axes": "ints", "keepdims": "i"}, partial(_Reduce, op))
 
@@ -220,13 +235,13 @@ def _reduction(op: str) -> Signature:
 _ANY = math.inf
 
 SIGNATURES = {
-    "Add": _plain(_Binary(elementwise.add, compares=False), 2, 2),
-    "Sub": _plain(_Binary(elementwise.subtract, compares=False), 2, 2),
-    "Mul": _plain(_Binary(elementwise.multiply, compares=False), 2, 2),
-    "EQ": _plain(_Binary(elementwise.equal, compares=True), 2, 2),
-    "NE": _plain(_Binary(elementwise.not_equal, compares=True), 2, 2),
-    "LT": _plain(_Binary(elementwise.less, compares=True), 2, 2),
-    "GT": _plain(_Binary(elementwise.greater, compares=True), 2, 2),
+    "Add": _binary(elementwise.add, compares=False),
+    "Sub": _binary(elementwise.subtract, compares=False),
+    "Mul": _binary(elementwise.multiply, compares=False),
+    "EQ": _binary(elementwise.equal, compares=True),
+    "NE": _binary(elementwise.not_equal, compares=True),
+    "LT": _binary(elementwise.less, compares=True),
+    "GT": _binary(elementwise.greater, compares=True),
     "Copy": _plain(_Extreme(elementwise.copy), 1, 1),
     "Max": _plain(_Extreme(elementwise.maximum), 1, _ANY),
     "Min": _plain(_Extreme(elementwise.minimum), 1, _ANY),

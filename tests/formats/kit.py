@@ -34,6 +34,8 @@ def op(kind, inputs="", outputs="", **arguments):
             held = " ".join(
                 f'strings: "{v}"' if isinstance(v, str) else f"ints: {v}" for v in value
             )
+        elif isinstance(value, str):
+            held = f's: "{value}"'
         else:
             held = f"{'f' if isinstance(value, float) else 'i'}: {value}"
         fields.append(f'arg {{ name: "{name}" {held} }}')

@@ -115,6 +115,8 @@ async def test_every_truncation_is_refused():
         *((quantised(**{f: None}), f"qtensor.{f} is missing") for f in [*Q][1:5]),
         *((quantised(precision=p), f"qtensor.precision is {p}") for p in (0, -1, 17, 257)),
         (quantised(scale=np.inf), "qtensor.scale is inf"),
+        (quantised(is_multiparam=True, scales=[1, 2], biases=[0, 0]), "is_multiparam is set"),
+        (plain(dims=[2], data_format=1, raw_data=b"1234"), "data_format is 1"),
         (quantised(dims=[-2, -3]), "qtensor.dims .* negative"),
         (quantised(dims=[2**40]), "qtensor.data has the wrong length"),
         (quantised(dims=[0, 2**62], data=[]), "qtensor.dims .* limit"),

@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 import trio
+from google.protobuf import text_format
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -44,6 +45,27 @@ async def test_unicode_names_plain_or_escaped():
     assert blobs == {"é": 3, "模": 3}
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        "device_option { device_type: 1 cuda_gpu_id: 3 random_seed: 7 }",
+        "device_option { device_type: 6 hip_gpu_id: 1 node_name: 'a' numa_node_id: -1 }",
+        "device_option { device_type: 20901701 device_id: 1 extra_info: 'a' }",
+        "device_option { device_type: CUDA } net_type: 'dag'",
+        "type: 'async_scheduling' num_workers: 4 arg { name: 'model_id' i: 5 }",
+        """partition_info { name: 'p' device_id: 0 device_id: 1 extra_info: 'a'
+            backend_options { backend_name: 'b' option { key: 'k' val: 'v' } } }""",
+        """arg { name: 'shapes' qtensors { data_type: UINT8 scales: 1 biases: 0 axis: 1 }
+            tensors { storage_type: EXTERNAL external_data { source_type: SIMPLE_FILE } } }""",
+    ],
+    ids=range(7),
+)
+async def test_fields_that_only_place_or_label_a_net_change_nothing(fields):
+    text = op("Add", "x x", "y") + fields
+    for data in text, text_format.Parse(text, NetProto()).SerializeToString():
+        assert await run_net(caffe2.parse_net(data), {"x": 3}) == {"x": 3, "y": 6}
+
+
 def do(inputs, outputs, inner, indices, *body):
     return op("Do", inputs, outputs, net=body, inner_blobs=inner, outer_blobs_idx=indices)
 
@@ -53,8 +75,12 @@ def do(inputs, outputs, inner, indices, *body):
     [
         (op("Relu", "x", "y"), "operator 'Relu' is unknown"),
         (op("If", "c", then_net=[op("Relu", "x", "y")]), r"op\[0\].then_net.op\[0\]: .*'Relu'"),
-        (op("Add", "x x", "y", broadcast=1), "argument 'broadcast' is unknown"),
-        ('arg { name: "fast" i: 1 }', "no argument 'fast'"),
+        (op("Max", "x x", "y", broadcast=1), "argument 'broadcast' is unknown"),
+        (op("Add", "x x", "y", broadcast=1, axis=-2), "axis is -2"),
+        (op("Add", "x x", "y", broadcast=1, axis=1, axis_str="C"), "axis or axis_str, not both"),
+        (op("Add", "x x", "y", broadcast=1, axis_str="CH"), "one letter of the order 'NCHW'"),
+        (op("Add", "x x", "y", broadcast=1, axis_str="D"), "one letter of the order 'NCHW'"),
+        ("op { type: 'Conv' arg { t { data_type: STRING string_data: 'a' } } }", "'Conv' is unk"),
         ("op { }", "type is missing"),
         (op("Add", "x", "y"), "1 inputs"),
         (op("Add", "x x", "y z"), "2 outputs"),

@@ -79,6 +79,7 @@ def rewire(rng: random.Random, root: Message) -> None:
                 "f": rng.choice([*NUMBERS, -0.0, 0.5, np.nan, np.inf]),
                 "ints": rng.choices(NUMBERS, k=rng.randrange(4)),
                 "strings": [each.encode() for each in rng.choices(names, k=3)],
+                "s": rng.choice([b"C", b"N", b"NHWC", b"", b"\xff"]),
                 "n": {},
             }
             argument.CopyFrom(type(argument)(name=name, **{field: values[field]}))
