@@ -25,6 +25,9 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA driver, real or simulated")
+    config.addinivalue_line(
+        "markers", "alone: asks for all of a GPU's memory, so shares it with none"
+    )
     # A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,6 +14,7 @@ def test_allocations_are_aligned(rig):
     assert {rig.allocate(nbytes) % 256 for nbytes in (0, 1, 255, 257, 10**6)} == {0}
 
 
+@pytest.mark.alone
 def test_what_cannot_fit_is_refused_and_harms_nothing(rig):
     for request in (rig.processor.allocate, rig.processor.reserve):
         for nbytes in (rig.processor.capacity, 2**70):
@@ -35,6 +36,7 @@ def test_freed_memory_serves_a_larger_request(rig):
         gpusim.set_free_memory(free - (200 << 20))
 
 
+@pytest.mark.alone
 def test_a_reserve_is_handed_out_without_the_driver_and_yields_when_unused(rig):
     gpusim = simulator()
     rig.allocate(1)

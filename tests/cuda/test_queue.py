@@ -168,6 +168,7 @@ def test_a_block_turned_away_by_another_device_is_retried_when_that_is_ready(rig
     assert second.queue.poll(ticket)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("foreign", [False, True])
 def test_the_threads_context_is_left_as_it_was(rig, second, foreign):
     def work():

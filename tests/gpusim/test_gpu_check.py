@@ -3,6 +3,8 @@
 import signal
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -19,9 +21,26 @@ def test_the_probes_that_need_no_patience():
     from tools.gpucheck import probes, probing
 
     probing.TIME_LIMIT = None
-    for probe in probes.priorities, probes.foreign_captures, probes.conditional_nodes:
+    assert probes.PROBES[0] is probes.conditional_nodes
+    quick = probes.priorities, probes.foreign_captures, probes.queued_launches
+    for probe in probes.conditional_nodes, *quick:
         verdict, seen = probing.attempt(probe)
         assert verdict == "holds", seen
+
+
+@simulated()
+def test_the_main_job_is_compared_with_scikit_image():
+    from examples.terrain_files import load
+    from tools.gpucheck import main_job
+
+    with tempfile.TemporaryDirectory() as folder:
+        _, (tile, heights), (tiff, cells) = main_job.files(Path(folder), small=True)
+        np.testing.assert_array_equal(load(tiff), cells)
+        same, said = main_job.outcome(tile, heights)
+        assert same
+        assert said.startswith("N36W085.hgt on cuda:0")
+        main_job.example = lambda *_: subprocess.CompletedProcess([], 0, "")
+        assert not main_job.outcome(tile, heights + 1)[0]
 
 
 @simulated()

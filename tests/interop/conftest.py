@@ -11,7 +11,7 @@ def cpu(monkeypatch):
 @pytest.fixture
 def other(monkeypatch):
     """Another library on the first GPU, which is made the default."""
-    pytest.importorskip("cuda.core")
+    pytest.importorskip("cuda.core", exc_type=ImportError)
     monkeypatch.setenv("STREAMRT_DEVICE", "cuda")
     library = foreign.library(0)
     yield library

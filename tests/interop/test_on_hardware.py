@@ -51,7 +51,7 @@ class Torch:
 
 class CuPy:
     def __init__(self):
-        self.module = self.cupy = pytest.importorskip("cupy")
+        self.module = self.cupy = pytest.importorskip("cupy", minversion="14")
         if not self.cupy.cuda.is_available():
             pytest.skip("needs CuPy on a real GPU")
         self._delay = self.cupy.RawKernel(DELAY, "delay")
@@ -63,7 +63,7 @@ class CuPy:
         return streams.null if kind == "legacy" else streams.ptds
 
     def adopt(self, stream):
-        return self.cupy.cuda.ExternalStream(stream.__cuda_stream__()[1])
+        return self.cupy.cuda.Stream.from_external(stream)
 
     def on(self, stream):
         return stream

@@ -1,5 +1,6 @@
 """Prints a Markdown table of what the check runs on, and fails if there is no usable GPU."""
 
+import importlib
 import os
 import platform
 import sys
@@ -7,6 +8,18 @@ from importlib import metadata
 
 from streamrt.backends import registry
 from streamrt.backends.protocol import UnavailableError
+
+
+def cuda_core() -> str:
+    """Return cuda-core's version. It installs beside bindings that it then refuses to load with."""
+    try:
+        version = metadata.version("cuda-core")
+        importlib.import_module("cuda.core")
+    except metadata.PackageNotFoundError:
+        return "not installed, so its tests skip"
+    except ImportError as error:
+        return f"{version}, which cannot be imported, so its tests skip: {error}".replace("\n", " ")
+    return version
 
 
 def main() -> None:
@@ -17,8 +30,9 @@ def main() -> None:
         **{
             name: installed[name]
             for name in sorted(installed.keys() - {None})
-            if name.startswith("cupy") or name in {"numpy", "torch", "trio"}
+            if name.startswith("cupy") or name in {"numpy", "rasterio", "torch", "trio"}
         },
+        "cuda-core": cuda_core(),
     }
     try:
         backend = registry.lookup("cuda")

@@ -4,6 +4,7 @@ A probe's docstring is the assumption. It asserts it, and returns what it saw.
 """
 
 import functools
+import os
 import threading
 import time
 
@@ -17,7 +18,16 @@ from streamrt.backends.cuda.runs import SLICE
 from streamrt.backends.cuda.streams import create_stream
 from tests.support import counter_loop
 from tools.gpucheck.probing import Probe, busy_stream, done, returns, soon, try_all
-from tools.gpucheck.raw import SIMULATED, Raw, launch, new_stream, pinned, record
+from tools.gpucheck.raw import (
+    SIMULATED,
+    Raw,
+    Spinner,
+    add_kernel,
+    launch,
+    new_stream,
+    pinned,
+    record,
+)
 
 PROBES: list[Probe] = []
 
@@ -27,6 +37,70 @@ counter = functools.partial(counter_loop, resolve="device")
 def probe(function: Probe) -> Probe:
     PROBES.append(function)
     return function
+
+
+@probe
+def conditional_nodes(raw: Raw) -> None:
+    """A cubin may leave `cudaGraphSetConditional` undefined, and set any handle of its graph."""
+    inner, count = counter(3)
+    outer, going = srt.zeros((), "int64"), srt.empty((), bool)
+    with srt.capture() as test:
+        srt.less(outer, 4, out=going)
+    with srt.capture() as body:
+        srt.copy(0, out=count)
+        inner.launch()
+        srt.add(outer, count, out=outer)
+    assert trio.run(srt.While(going, body, test, resolve="device").run) == 2
+    assert trio.run(outer.item) == 6
+
+
+@probe
+def graph_updates(raw: Raw) -> None:
+    """A kernel node inside a conditional body takes new parameters after instantiation."""
+    loops = [counter(limit) for limit in (3, 0, 5)]
+    assert [trio.run(loop.run) for loop, _ in loops] == [3, 0, 5]
+    assert [trio.run(count.item) for _, count in loops] == [3, 0, 5]
+
+
+@probe
+def graph_launches(raw: Raw) -> None:
+    """Launching a graph with conditional nodes does not wait for other streams' work."""
+    trio.run(counter(3)[0].run)
+    with busy_stream(raw):
+        assert returns(raw, lambda: trio.run(counter(2)[0].run))
+
+
+@probe
+def queued_launches(raw: Raw) -> None:
+    """A graph with a conditional node can be launched again while it runs, without a wait."""
+    spinner, increment, count, stream = Spinner(raw), raw.load("increment"), pinned(1), new_stream()
+    graph, always = call(cu.cuGraphCreate, 0), (1, cu.CU_GRAPH_COND_ASSIGN_DEFAULT)
+    handle = call(cu.cuGraphConditionalHandleCreate, graph, raw.context, *always)
+    after = [spinner.add_to(graph)]
+    _, body = driver.add_conditional(graph, after, handle, raw.context, repeats=False)
+    add_kernel(body, [], increment, count.ctypes.data)
+    again = functools.partial(call, cu.cuGraphLaunch, call(cu.cuGraphInstantiate, graph, 0), stream)
+    try:
+        assert returns(raw, again), "the first launch waited for its own end"
+        assert soon(spinner.running), "the first launch did not start"
+        assert returns(raw, again), "the second launch waited for the first"
+        assert count[0] == 0, "the second launch overtook the first"
+    finally:
+        spinner.release()
+    call(cu.cuStreamSynchronize, stream)
+    assert count[0] == 2, f"the body ran {count[0]} times"
+
+
+@probe
+def slices(raw: Raw) -> None:
+    """An endless loop leaves gaps for another library to load a module, and can be stopped."""
+    trio.run(counter(1)[0].run)
+    loop, count = counter(None)
+    handle = loop.launch()
+    time.sleep(5 * SLICE)
+    assert returns(raw, lambda: raw.load("store")), "the load starved"
+    handle.stop()
+    assert trio.run(handle.wait) == trio.run(count.item) > 0
 
 
 @probe
@@ -83,18 +157,22 @@ def shared_channels(raw: Raw) -> None:
 
 
 @probe
-def independent_streams(raw: Raw) -> None:
-    """Work queued behind a running kernel holds up none of 64 other streams."""
-    nothing, streams = raw.load("nothing"), [new_stream() for _ in range(64)]
+def independent_streams(raw: Raw) -> str:
+    """With the hardware queues that we ask for, a busy stream holds up none of the next 24."""
+    nothing = raw.load("nothing")
     with busy_stream(raw) as busy:
         launch(nothing, busy)
         record(busy, 2)
+        streams = [new_stream() for _ in range(64)]
         for stream in streams:
             launch(nothing, stream)
         events = [record(stream, 2) for stream in streams]
         soon(lambda: all(map(done, events)))
-        stuck = sum(not done(event) for event in events)
-    assert not stuck, f"{stuck} waited; see CUDA_DEVICE_MAX_CONNECTIONS"
+        stuck = [number for number, event in enumerate(events, 1) if not done(event)]
+    queues = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "unset")
+    seen = f"of 64 streams, {stuck or 'none'} waited; CUDA_DEVICE_MAX_CONNECTIONS is {queues}"
+    assert all(number > 24 for number in stuck), seen
+    return seen
 
 
 @probe
@@ -248,49 +326,6 @@ def foreign_captures(raw: Raw) -> None:
     launch(nothing, stream)
     trio.run(work, 1 << 20)
     call(cu.cuStreamEndCapture, stream)
-
-
-@probe
-def conditional_nodes(raw: Raw) -> None:
-    """A cubin may leave `cudaGraphSetConditional` undefined, and set any handle of its graph."""
-    inner, count = counter(3)
-    outer, going = srt.zeros((), "int64"), srt.empty((), bool)
-    with srt.capture() as test:
-        srt.less(outer, 4, out=going)
-    with srt.capture() as body:
-        srt.copy(0, out=count)
-        inner.launch()
-        srt.add(outer, count, out=outer)
-    assert trio.run(srt.While(going, body, test, resolve="device").run) == 2
-    assert trio.run(outer.item) == 6
-
-
-@probe
-def graph_updates(raw: Raw) -> None:
-    """A kernel node inside a conditional body takes new parameters after instantiation."""
-    loops = [counter(limit) for limit in (3, 0, 5)]
-    assert [trio.run(loop.run) for loop, _ in loops] == [3, 0, 5]
-    assert [trio.run(count.item) for _, count in loops] == [3, 0, 5]
-
-
-@probe
-def graph_launches(raw: Raw) -> None:
-    """Launching a graph with conditional nodes does not wait for other streams' work."""
-    trio.run(counter(3)[0].run)
-    with busy_stream(raw):
-        assert returns(raw, lambda: trio.run(counter(2)[0].run))
-
-
-@probe
-def slices(raw: Raw) -> None:
-    """An endless loop leaves gaps for another library to load a module, and can be stopped."""
-    trio.run(counter(1)[0].run)
-    loop, count = counter(None)
-    handle = loop.launch()
-    time.sleep(5 * SLICE)
-    assert returns(raw, lambda: raw.load("store")), "the load starved"
-    handle.stop()
-    assert trio.run(handle.wait) == trio.run(count.item) > 0
 
 
 if __name__ == "__main__":

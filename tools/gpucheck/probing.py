@@ -64,6 +64,7 @@ def returns(raw: Raw, action: Callable[[], object]) -> bool:
 
 def _child(function: Probe, pipe: Connection) -> None:
     try:
+        srt.device("cuda")  # We start the driver, with the settings that we give it.
         raw = Raw()
         with raw.current(), srt.DeviceGuard("cuda"):
             pipe.send(("holds", function(raw) or ""))

@@ -17,6 +17,7 @@ _KERNELS = r"""
 #define KERNEL extern "C" __global__ void
 KERNEL nothing() {}
 KERNEL store(long long* cell, long long value) { *cell = value; }
+KERNEL increment(long long* cell) { ++*cell; }
 KERNEL spin(volatile long long* flags) {
     flags[1] = 1;
     __threadfence_system();
@@ -63,9 +64,20 @@ class Raw:
         return function
 
 
+def _parameters(words: tuple[int, ...]) -> object:
+    return (tuple(map(int, words)), (ctypes.c_uint64,) * len(words)) if words else 0
+
+
 def launch(function: Handle, stream: Handle, *words: int, threads: int = 1) -> None:
-    parameters = (tuple(map(int, words)), (ctypes.c_uint64,) * len(words)) if words else 0
-    call(cu.cuLaunchKernel, function, 1, 1, 1, threads, 1, 1, 0, stream, parameters, 0)
+    call(cu.cuLaunchKernel, function, 1, 1, 1, threads, 1, 1, 0, stream, _parameters(words), 0)
+
+
+def add_kernel(graph: Handle, after: list[Handle], function: Handle, *words: int) -> Handle:
+    node = cu.CUDA_KERNEL_NODE_PARAMS()
+    node.func, node.kernelParams = function, _parameters(words)
+    node.gridDimX = node.gridDimY = node.gridDimZ = 1
+    node.blockDimX = node.blockDimY = node.blockDimZ = 1
+    return call(cu.cuGraphAddKernelNode, graph, after, len(after), node)
 
 
 def new_stream() -> Handle:
@@ -98,6 +110,9 @@ class Spinner:
     def start(self, stream: Handle) -> None:
         self._flags.fill(0)
         launch(self._function, stream, self._flags.ctypes.data)
+
+    def add_to(self, graph: Handle) -> Handle:
+        return add_kernel(graph, [], self._function, self._flags.ctypes.data)
 
     def running(self) -> bool:
         return bool(self._flags[1])

@@ -21,10 +21,19 @@ def render(steps: Sequence[Step], results: Sequence[Result], *, simulated: bool)
         last = last_line(result).replace("|", r"\|")
         lines.append(f"| {result.step.name} | {verdict} | {result.seconds:.0f} | {last} |")
     lines += [f"| {step.name} | **not reached** | | |" for step in steps[len(results) :]]
+    if advice := how_to_go_on(steps, results):
+        lines += ["", advice]
     for result in results:
         if result.verdict != "skipped":
             lines += ["", f"## {result.step.name}", "", _body(result)]
     return "\n".join(lines) + "\n"
+
+
+def how_to_go_on(steps: Sequence[Step], results: Sequence[Result]) -> str:
+    """Return how to run the steps that have no outcome yet, or nothing if there are none."""
+    settled = {result.step.name for result in results if result.verdict != "unfinished"}
+    left = [step.name for step in steps if not (step.essential or step.name in settled)]
+    return f"""To run the rest: `make gpu-check ARGS="--only '{"|".join(left)}'"`""" if left else ""
 
 
 def last_line(result: Result) -> str:

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -17,19 +17,23 @@ GRACE = 4.0
 
 @dataclass(frozen=True)
 class Step:
-    """`share` is its part of the budget. A step with `skip`, the reason, does not run."""
+    """`share` is the most of the budget that it may take while other steps are waiting.
+
+    A step with `skip`, the reason, does not run. None runs after an `essential` one has failed.
+    """
 
     name: str
     command: Sequence[str | Path]
-    share: float
+    share: float = 1
     skip: str = ""
     markdown: bool = False
+    essential: bool = False
 
 
 @dataclass(frozen=True)
 class Result:
     step: Step
-    verdict: Literal["passed", "failed", "timed out", "skipped"]
+    verdict: Literal["passed", "failed", "timed out", "skipped", "unfinished"]
     seconds: float
     output: str
     errors: str = ""
@@ -42,15 +46,26 @@ class Result:
 def run_all(
     steps: Sequence[Step], seconds: float, folder: Path, env: Mapping[str, str]
 ) -> Iterator[Result]:
-    """A step may use its own share and what earlier steps left over, never a later step's."""
+    """Earlier steps have first claim on the time. What does not fit is left for another run."""
     deadline = time.monotonic() + seconds
-    shares = [0 if step.skip else step.share for step in steps]
+    first = next((step for step in steps if not step.essential), None)
     for at, step in enumerate(steps):
+        left = deadline - time.monotonic()
+        allowed = step.share * seconds
         if step.skip:
             yield Result(step, "skipped", 0, step.skip)
+        elif left < allowed / 2 and not step.essential and step is not first:
+            yield Result(step, "unfinished", 0, "too little time was left to start it")
         else:
-            reserved = seconds * sum(shares[at + 1 :]) / sum(shares)
-            yield _run(step, deadline - reserved - time.monotonic(), folder, env)
+            last = all(later.skip for later in steps[at + 1 :])
+            result = _run(step, left if last else min(left, allowed), folder, env)
+            # Only a step that could have more time in another run is worth running again.
+            cut_short = left < allowed and not step.essential and step is not first
+            if result.verdict == "timed out" and cut_short:
+                result = replace(result, verdict="unfinished")
+            yield result
+            if result.bad and step.essential:
+                return
 
 
 def _run(step: Step, limit: float, folder: Path, env: Mapping[str, str]) -> Result:

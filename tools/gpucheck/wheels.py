@@ -19,6 +19,7 @@ SITE = ROOT / "build/gpu-check/site"
 CARRIED = [
     *("msgspec", "sniffio", "structlog", "trio"),
     *("hypercorn", "nanobind>=3.1,<4", "pytest-trio", "starlette"),  # to build and to test
+    "rasterio",  # for the main job on a GeoTIFF
 ]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--quiet"]
 
@@ -29,7 +30,10 @@ def fetch(python: str) -> None:
     options = [f"--python-version={python}", *(f"--platform={each}" for each in platforms)]
     command = [*PIP, "download", "--only-binary=:all:", *options, f"--dest={WHEELS}", *CARRIED]
     subprocess.run(command, check=True)
-    print(f"{len(list(WHEELS.iterdir()))} wheels for Python {python} are in {WHEELS}")
+    for wheel in WHEELS.glob("numpy-*"):  # It is large, and the machine must have its own anyway.
+        wheel.unlink()
+    sizes = [wheel.stat().st_size for wheel in WHEELS.iterdir()]
+    print(f"{len(sizes)} wheels for Python {python}, {sum(sizes) >> 20} MiB, are in {WHEELS}")
 
 
 def _needed(wheel: Path) -> bool:
@@ -44,7 +48,7 @@ def _needed(wheel: Path) -> bool:
 def install() -> None:
     shutil.rmtree(SITE, ignore_errors=True)
     if wheels := [wheel for wheel in sorted(WHEELS.glob("*.whl")) if _needed(wheel)]:
-        options = ["--no-index", "--no-deps", "--no-cache-dir", f"--target={SITE}"]
+        options = ["--no-index", "--no-deps", "--no-cache-dir", "--no-compile", f"--target={SITE}"]
         subprocess.run([*PIP, "install", *options, *wheels], check=True)
     elif not find_spec("trio"):
         sys.exit("trio is missing; run `make gpu-wheels` first, and bring build/gpu-wheels")

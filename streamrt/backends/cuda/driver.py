@@ -59,11 +59,22 @@ def attribute(device: Handle, name: str) -> int:
     return int(call(cu.cuDeviceGetAttribute, which, device))
 
 
-def add_node(graph: Handle, after: Sequence[Handle], parameters: Handle) -> Handle:
-    """Add a node of any type to a graph, and return it."""
+def add_conditional(
+    graph: Handle, after: Sequence[Handle], handle: Handle, context: Handle, *, repeats: bool
+) -> tuple[Handle, Handle]:
+    """Add a WHILE or an IF node to a graph, and return it and its body."""
+    kinds = cu.CUgraphConditionalNodeType
+    parameters = cu.CUgraphNodeParams()
+    parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+    conditional = parameters.conditional
+    conditional.handle = handle
+    conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if repeats else kinds.CU_GRAPH_COND_TYPE_IF
+    conditional.size = 1
+    conditional.ctx = context
     # CUDA 13 gave the plain name to the second revision. In CUDA 12 it insists on edge data.
     add = cu.cuGraphAddNode if cu.CUDA_VERSION >= 13000 else cu.cuGraphAddNode_v2
-    return call(add, graph, after, [cu.CUgraphEdgeData() for _ in after], len(after), parameters)
+    node = call(add, graph, after, [cu.CUgraphEdgeData() for _ in after], len(after), parameters)
+    return node, cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
 
 
 def allow_calls_during_capture() -> object:

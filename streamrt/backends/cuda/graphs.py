@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from streamrt._model.program import Program
 from streamrt._support.threads import compilers
 from streamrt.backends.cuda import codegen
-from streamrt.backends.cuda.driver import Handle, add_node, call, cu
+from streamrt.backends.cuda.driver import Handle, add_conditional, call, cu
 from streamrt.backends.cuda.flow import Flow, Launch, Segment
 from streamrt.backends.cuda.plans import BLOCK, Plan
 
@@ -106,19 +106,7 @@ class Executable:
     def _add_conditional(
         self, graph: Handle, after: Sequence[Handle], handle: Handle, *, repeats: bool
     ) -> tuple[Handle, Handle]:
-        """Add a WHILE or an IF node, and return it and its body."""
-        kinds = cu.CUgraphConditionalNodeType
-        parameters = cu.CUgraphNodeParams()
-        parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
-        conditional = parameters.conditional
-        conditional.handle = handle
-        conditional.type = (
-            kinds.CU_GRAPH_COND_TYPE_WHILE if repeats else kinds.CU_GRAPH_COND_TYPE_IF
-        )
-        conditional.size = 1
-        conditional.ctx = self._context.handle
-        node = add_node(graph, after, parameters)
-        return node, cu.CUgraph(int(parameters.conditional.phGraph_out[0]))
+        return add_conditional(graph, after, handle, self._context.handle, repeats=repeats)
 
     def stale(self, flow: Flow) -> list[int]:
         """Return the kernel nodes whose parameters are not those of a flow."""
