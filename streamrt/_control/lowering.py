@@ -9,6 +9,7 @@ from streamrt._model.atlas import Atlas
 from streamrt._model.program import Block, Branch, Invoke, Loop, Outcome, Program
 from streamrt._runtime.command import Command, Launch
 from streamrt._runtime.job import Job
+from streamrt._runtime.plan import Plan
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import Signal
 from streamrt._runtime.stains import cleanse
@@ -29,6 +30,7 @@ class Lowered:
         """The regions that may be read before the program has written them."""
         self._device = root.condition.device
         self._commands = commands
+        self._plans: list[Plan] = []
         self._entered: list[Region] = []
         self._program: Program | None = None
         self._writes: list[list[Region]] = []
@@ -57,6 +59,7 @@ class Lowered:
             if not isinstance(command, Launch):
                 self._survey(cast("Decision", command), written)
                 continue
+            self._plans.append(command.plan)
             for region in command.reads:
                 self._need(region, written)
             for region in command.writes:
@@ -88,6 +91,11 @@ class Lowered:
     async def run(self, job: Job, root: "Decision", rounds_done: int) -> Outcome:
         """Run the program to its end. The root loop has had `rounds_done` rounds on the host."""
         if self._program is None:
+            for plan in self._plans:
+                if not await plan.loaded(job.stopping):
+                    job.check(root)
+                    if root.stops_whole:
+                        return Outcome("stopped", (0, 0))
             writes: list[list[Region]] = []
             self._program = Program(await self._build(root, writes), len(writes))
             self._writes = writes

@@ -1,5 +1,6 @@
 """Users' own kernels: CUDA C++ on a GPU, and a NumPy function anywhere else."""
 
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -11,8 +12,9 @@ from streamrt._interop.loading import KernelPlan, load
 from streamrt._interop.signature import Entry, Signature
 from streamrt._interop.stand_in import StandIn
 from streamrt._model.dtypes import Scalar
+from streamrt._model.includes import reads_files
 from streamrt._model.site import caller
-from streamrt._model.specs import Source
+from streamrt._model.specs import Reading, Source
 from streamrt._ops.elementwise import copy
 from streamrt._runtime import ambient, submit, waiting
 from streamrt._runtime import device as devices
@@ -51,11 +53,12 @@ class Kernel:
             raise ValueError(f"name must be a C++ name such as 'f' or 'f<float>', not {name!r}")
         if cpu is not None and (not callable(cpu) or inspect.iscoroutinefunction(cpu)):
             raise TypeError(f"cpu must be a plain function, not {cpu!r}")
-        self._text = source.removeprefix("\ufeff")
         self._name = name
         self._cpu = cpu
         self._signature = Signature(name, signature)
         self._parameters = self._signature.parameters
+        reading = Reading() if reads_files(source) else None
+        self._spec = Source(source.removeprefix("\ufeff"), name, self._parameters, reading=reading)
 
     @property
     def name(self) -> str:
@@ -68,7 +71,7 @@ class Kernel:
         device = ambient.current_device() if device is None else devices.device(device)
         if device.type == "cuda":
             await (waiting.park(FIRED) if device._opened else device.prepare())
-            await load(device, Source(self._text, self._name, self._parameters), waiting.park)
+            await load(device, self._spec, waiting.park)
         else:
             self._stand_in(device)
             await waiting.park(FIRED)
@@ -109,7 +112,9 @@ class Kernel:
             return
         key = (self, *geometry)
         if not (plan := device._plans.get(key)):
-            spec = Source(self._text, name, self._parameters, *geometry)
+            spec = dataclasses.replace(
+                self._spec, grid=geometry[0], block=geometry[1], shared=geometry[2]
+            )
             plan = KernelPlan(name, device, spec).remember(key)
         words = [x._region.address if isinstance(x, Tensor) else x for x in values]
         access = [(self._parameters[at].access, x._region) for at, x in tensors.items()]

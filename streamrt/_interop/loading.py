@@ -1,36 +1,106 @@
-"""Loading users' kernels, whose compiles may take any time, without holding up other work."""
+"""Loading users' kernels, whose compiles may take any time, without holding up other work.
 
+Compiles take turns. One that outlasts its turn while another waits is killed, and starts again
+later with a longer turn. First turns have places of their own, so a new kernel never waits long.
+"""
+
+import dataclasses
+import math
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from streamrt._interop.backend import processor_of
 from streamrt._model.specs import Source
 from streamrt._runtime.device import Device
 from streamrt._runtime.plan import Plan
-from streamrt._runtime.signals import Errand, Signal, lock
+from streamrt._runtime.signals import Signal, first_of, lock
 from streamrt._support.threads import Workers
 
-_loaders = Workers("kernel", 4)
-"""Not the `compilers`, which operators, graphs and `prepare` need."""
+FIRST_TURN = 3.0
+"""Seconds. Each later turn is four times as long, so little of a long compile's work is lost."""
 
-_under_way: dict[tuple[object, ...], Signal] = {}
+LINGER = 1.0
+"""Seconds that a compile outlives its last waiter, unless another needs its place.
+
+Otherwise requests whose deadlines are shorter than the compile would all fail, for ever.
+"""
+
+# Not the `compilers`, which operators, graphs and `prepare` need.
+_first_turns, _later_turns = Workers("kernel", 4), Workers("slow-kernel", 4)
+
+_under_way: dict[tuple[Device, object], "_Load"] = {}
 
 
-async def load(device: Device, spec: Source, wait: Callable[[Signal], Awaitable[None]]) -> object:
-    """Return a kernel of an open device. All who wait for one function share one thread."""
-    processor, key = device._processor, (device, spec.text, spec.name, spec.parameters)
+class _Load(Signal):
+    """One function on its way to one device. Fires when it is there, or cannot be."""
+
+    def __init__(self, device: Device, spec: Source) -> None:
+        super().__init__()
+        self.error: BaseException | None = None
+        self._device = device
+        # Each waiter checks its own geometry against the function.
+        self._spec = dataclasses.replace(spec, grid=(1, 1, 1), block=(1, 1, 1), shared=0)
+        self._waiters: list[
+            None
+        ] = []  # a counter that needs no lock, which a finaliser may not take
+        self._last_wanted = math.inf
+        _first_turns.submit(partial(self._take_turn, _first_turns, FIRST_TURN))
+
+    async def join(self, wait: Callable[[Signal], Awaitable[None]]) -> None:
+        """Wait, and count as wanting the function meanwhile."""
+        self._waiters.append(None)
+        try:
+            await wait(self)
+        finally:
+            self._last_wanted = time.monotonic()
+            self._waiters.pop()
+
+    def _take_turn(self, places: Workers, seconds: float) -> None:
+        end = time.monotonic() + seconds
+
+        def give_up() -> bool:
+            if self._waiters:
+                return places.crowded and time.monotonic() > end
+            return time.monotonic() > self._last_wanted + (0 if places.crowded else LINGER)
+
+        interrupted = False
+        try:
+            processor_of(self._device).load_source(self._spec, give_up)
+        except InterruptedError:
+            interrupted = True
+        except BaseException as error:
+            self.error = error
+        with lock:
+            if interrupted and self._waiters:
+                _later_turns.submit(partial(self._take_turn, _later_turns, 4 * seconds))
+            else:
+                _under_way.pop((self._device, self._spec.identity), None)
+                self.fire()
+
+
+async def load(
+    device: Device,
+    spec: Source,
+    wait: Callable[[Signal], Awaitable[None]],
+    until: Signal | None = None,
+) -> object | None:
+    """Return a kernel of an open device, or None once `until` has fired."""
+    key = device, spec.identity
     while True:
-        errand = None
         with lock:
             device._check()
-            if kernel := processor.find(spec):
+            if (kernel := device._processor.find(spec)) or (until and until.fired):
                 return kernel
-            ended = _under_way.get(key)
-            if not ended or ended.fired:
-                ended = errand = _under_way[key] = Errand(_loaders, partial(processor.load, spec))
-                errand.subscribe(partial(_under_way.pop, key))
-        await wait(ended)
-        if errand:
-            return errand.result()
+            loading = _under_way.get(key) or _under_way.setdefault(key, _Load(device, spec))
+        await loading.join(wait)
+        with lock:  # One waiter gets the error. The others try again.
+            error, loading.error = loading.error, None
+        if error:
+            try:
+                raise error
+            finally:
+                del error  # Its traceback leads back here.
 
 
 class KernelPlan(Plan):
@@ -39,8 +109,9 @@ class KernelPlan(Plan):
     __slots__ = ()
     spec: Source
 
-    async def loaded(self) -> object:
-        """From a backlog job, return the kernel."""
+    async def loaded(self, until: Signal | None = None) -> object | None:
+        """From a backlog job, return the kernel, or None once `until` has fired."""
         if self.kernel is None:
-            self.kernel = await load(self.device, self.spec, lambda signal: signal)
+            wait = partial(first_of, until) if until else first_of
+            self.kernel = await load(self.device, self.spec, wait, until) or self.kernel
         return self.kernel

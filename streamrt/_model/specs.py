@@ -161,6 +161,10 @@ class Parameter:
     access: Literal["scalar", "in", "out", "inout"]
 
 
+class Reading:
+    """Stands for included files as one `Kernel` found them, when it was first compiled."""
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """A user's CUDA C++ function, which only a back end of type "cuda" is ever given.
@@ -174,6 +178,13 @@ class Source:
     grid: tuple[int, int, int] = (1, 1, 1)
     block: tuple[int, int, int] = (1, 1, 1)
     shared: int = 0
+    reading: Reading | None = None
+    """Set if the text includes files, which may differ from one `Kernel` to the next."""
+
+    @property
+    def identity(self) -> object:
+        """Is equal for sources that have the same code."""
+        return self.reading or (self.text, self.name, self.parameters)
 
 
 Spec: TypeAlias = Map | Reduce | Pack | Unpack | Source

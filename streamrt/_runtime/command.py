@@ -83,6 +83,8 @@ class Launch(Command):
     async def perform(self, job: "Job") -> None:
         """Submit the kernel."""
         lane = await job.on(self.plan.device)
+        if not (self.plan.kernel or await self.plan.loaded(job.stopping)):
+            job.check(self)  # A loop that stops in good order still needs it, to end its round.
         await lane.launch(self.plan, self.words)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from streamrt._model.layout import Layout
 from streamrt._model.planning import copy_spec
 from streamrt._model.specs import Spec
-from streamrt._runtime.signals import offload
+from streamrt._runtime.signals import Signal, offload
 from streamrt._support.threads import compilers
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ class Plan:
         self.result = result
         self.kernel = device._processor.find(spec)
 
-    async def loaded(self) -> object:
-        """From a backlog job, return the kernel."""
+    async def loaded(self, until: Signal | None = None) -> object | None:
+        """From a backlog job, return the kernel. A user's gives None once `until` has fired."""
         if self.kernel is None:
             processor = self.device._processor
             self.kernel = processor.find(self.spec) or await offload(

@@ -30,6 +30,11 @@ class Workers:
         self._threads = 0
         self._unfinished = 0
 
+    @property
+    def crowded(self) -> bool:
+        """Whether a function is waiting for a thread."""
+        return self._unfinished > self._limit
+
     def submit(self, function: Callable[[], object]) -> None:
         """Run `function` soon. It is safe to call this from a finaliser."""
         with self._lock:

@@ -13,7 +13,7 @@ from typing import Protocol, TypeAlias
 
 from streamrt._model.errors import StreamrtError
 from streamrt._model.program import Outcome, Program
-from streamrt._model.specs import Spec
+from streamrt._model.specs import Source, Spec
 
 Callback: TypeAlias = Callable[[], object]
 
@@ -215,6 +215,9 @@ class Sharing(Protocol):
 
     def current(self) -> AbstractContextManager[None]:
         """Make this the thread's device, for other libraries to see. Never await inside it."""
+
+    def load_source(self, spec: Source, give_up: Callable[[], bool]) -> object:
+        """As `load`, but raise InterruptedError if `give_up` says so during the compile."""
 
     def wrap_queue(self, stream: int, owner: object) -> WrappedQueue:
         """Return a queue on a foreign stream, which keeps `owner` and never destroys the stream."""

@@ -77,7 +77,8 @@ class Timer:
         line = job.line
         if isinstance(job.command, Launch) and not (job.command.plan.kernel or job.abandoned):
             with suppress(Exception):  # the command will meet it again, and fail in its own name
-                await job.command.plan.loaded()  # a compile is not the device's time
+                # A compile is not the device's time.
+                await job.command.plan.loaded(job.stopping)
         self.submitted = time.monotonic()
         self.start = _now(line, line.queue.timestamp() or await line.accepted(line.queue.timestamp))
         failure = await job.command.attempt(job)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import select
 import signal
@@ -14,9 +15,12 @@ import pytest
 import trio
 
 import streamrt as srt
+from streamrt._interop import loading
+from streamrt.backends.cuda import nvrtc
+from tests import support
 from tests.cuda.rig import PATIENCE, eventually
 from tests.hazards.rig import isolated
-from tests.support import counter_loop, python, run_python, values
+from tests.support import background, counter_loop, python, run_python, values
 
 pytestmark = pytest.mark.gpu
 
@@ -140,19 +144,141 @@ def test_the_exit_waits_for_nvrtc_to_finish_one_of_our_own_kernels(tmp_path):
 async def test_other_kernels_compile_beside_many_launches_of_a_slow_one():
     with slow_source() as (source, wait_until_compiling), tempfile.TemporaryDirectory() as cache:
         os.environ["STREAMRT_CACHE"] = cache
-        streams = [srt.Stream() for _ in range(8)]
+        slow, streams = srt.Kernel(source, "slow", []), [srt.Stream() for _ in range(8)]
         for stream in streams:
-            srt.Kernel(source, "slow", [])(**ONE, stream=stream)
+            slow(**ONE, stream=stream)
         wait_until_compiling()
+        assert len(living(os.getpid())) == 1
 
         x = srt.full(1, 2, "int32")
         srt.Kernel("__global__ void f(int* x) { ++*x; }", "f", [srt.InOut("int32")])(x, **ONE)
         assert await values(x) == [3]
 
-        for number in range(4):  # Now every thread for users' kernels is taken.
+        for number in range(4):  # Now every place for a first turn is taken.
             srt.Kernel(f"{source} // {number}", "slow", [])(**ONE, stream=srt.Stream())
         assert await counter_loop(2, resolve="device")[0].run() == 2
         assert not any(stream.query() for stream in streams)
+
+
+@pytest.fixture
+def stuck(tmp_path):
+    """Make kernels whose compile never ends, since their header is a pipe that nobody writes."""
+
+    def make(name="stuck"):
+        os.mkfifo(header := tmp_path / f"{name}.h")
+        return srt.Kernel(f'#include "{header}"\n__global__ void f() {{}}', "f", [])
+
+    return make
+
+
+@pytest.fixture
+def compilers():
+    """Count the processes that have been started since the test began, and are still there."""
+    before = living(os.getpid())
+    return lambda: len(living(os.getpid()) - before)
+
+
+def uncached(name):
+    return srt.Kernel(f"__global__ void {name}() {{}} // {os.urandom(8).hex()}", name, [])
+
+
+async def launching(kernel):
+    async with srt.Stream():
+        kernel(**ONE)
+
+
+async def looping(kernel):
+    going = srt.full((), True)
+    with srt.capture() as body:
+        kernel(**ONE)
+    await srt.While(going, body, max_rounds=1, resolve="device").run()
+
+
+async def branching(kernel):
+    with srt.capture() as then:
+        kernel(**ONE)
+    async with srt.Stream():
+        srt.If(srt.full((), True), then).launch()
+
+
+@pytest.mark.parametrize("wait", [srt.Kernel.compile, launching, looping, branching])
+def test_a_compile_that_nobody_waits_for_is_killed(run, wait, stuck, compilers, monkeypatch):
+    async def main():
+        async with background(wait, stuck()):
+            await support.eventually(compilers)
+        await support.eventually(lambda: not compilers())
+        await srt.current_stream().drain()
+
+    monkeypatch.setattr(loading, "LINGER", 0)
+    run(main)
+
+
+async def test_a_compile_goes_on_for_the_waiter_that_stays(monkeypatch):
+    asked, real = [], nvrtc.compile_apart
+    monkeypatch.setattr(nvrtc, "compile_apart", lambda *args: asked.append(args) or real(*args))
+    monkeypatch.setattr(loading, "LINGER", 0)
+    kernel = uncached("f")
+    async with background(kernel.compile) as compiled:
+        await support.eventually(lambda: asked)
+        await support.assert_waits(kernel.compile)
+        await support.eventually(lambda: compiled)
+    assert len(asked) == 1
+
+
+async def test_waits_that_are_shorter_than_a_compile_get_the_kernel_in_the_end(monkeypatch):
+    monkeypatch.setattr(loading, "LINGER", PATIENCE)
+    kernel = uncached("f")
+    with trio.move_on_after(PATIENCE) as whole:
+        while True:
+            with trio.move_on_after(0.02):
+                await kernel.compile()
+                break
+            await trio.sleep(0.1)
+    assert not whole.cancelled_caught
+
+
+async def test_unwanted_compiles_make_way_at_once(stuck, compilers, monkeypatch):
+    monkeypatch.setattr(loading, "LINGER", math.inf)
+    monkeypatch.setattr(loading, "FIRST_TURN", math.inf)
+    for number in range(4):
+        async with background(stuck(number).compile):
+            await support.eventually(lambda number=number: compilers() > number)
+    await uncached("f").compile()
+    monkeypatch.setattr(loading, "LINGER", 0)
+    await support.eventually(lambda: not compilers())
+
+
+async def test_endless_compiles_take_turns_with_one_that_ends(monkeypatch):
+    running, most, turns = set(), [], []
+
+    def compile_apart(request, give_up, real=nvrtc.compile_apart):
+        """Stand in for the child. The kernel called `slow` needs more than one turn."""
+        turns.append(request.entry)
+        running.add(request.text)
+        most.append(len(running))
+        try:
+            if request.entry == b"slow" and turns.count(b"slow") > 1:
+                return real(request, bool)
+            eventually(give_up)
+            raise InterruptedError
+        finally:
+            running.remove(request.text)
+
+    monkeypatch.setattr(nvrtc, "compile_apart", compile_apart)
+    monkeypatch.setattr(loading, "FIRST_TURN", 0.01)
+    monkeypatch.setattr(loading, "LINGER", 0)
+    async with trio.open_nursery() as nursery:
+        for _ in range(12):
+            nursery.start_soon(uncached("endless").compile)
+        await support.eventually(lambda: len(running) == 8)
+        async with background(uncached("slow").compile) as compiled:
+            await support.eventually(lambda: b"slow" in turns)
+            for _ in range(4):
+                nursery.start_soon(uncached("endless").compile)
+            await support.eventually(lambda: compiled)
+        nursery.cancel_scope.cancel()
+    await support.eventually(lambda: not running)
+    assert max(most) == 8
 
 
 @isolated()
@@ -185,4 +311,4 @@ async def test_a_programs_own_modules_do_not_reach_the_compiler(module, tmp_path
 async def test_an_embedded_python_is_told_why_it_cannot_compile():
     sys.executable = None
     with pytest.raises(srt.StreamrtError, match=r"sys\.executable is a Python interpreter"):
-        await srt.Kernel(f"__global__ void k() {{}} // {os.urandom(8).hex()}", "k", []).compile()
+        await uncached("k").compile()

@@ -5,6 +5,7 @@ import pytest
 import streamrt as srt
 from streamrt import In, InOut, Kernel, Out
 from streamrt._model import dtypes
+from streamrt._model.includes import reads_files
 from streamrt.testing import hold
 from tests.support import assert_same, assert_waits, explode, run_python, values
 
@@ -298,3 +299,64 @@ def test_a_changed_header_is_not_hidden_by_the_cache(tmp_path):
     for value in (1, 2):
         (tmp_path / "value.h").write_text(f"#define VALUE {value}\n")
         assert run_python(script, tmp_path, env=env) == (0, f"{value}\n", "")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '#include "a.h"',
+        "#include </tmp/a.h>",
+        "#include <mine/../../a.h>",
+        "#include <cuda/../../a.h>",
+        "#include <cuda_mine.h>",
+        "#include NAME",
+        '#include <stdint.h>\n  #  include"a.h"',
+        '#inc\\\r\nlude "a.h"',
+        '# /* a comment */ include "a.h"',
+        '#include /* <stdint.h> */ "a.h"',
+        '%:include "a.h"',
+        '#include_next "a.h"',
+        '#if __has_include("a.h")',
+        '#embed "a.bin"',
+    ],
+)
+def test_every_way_to_read_a_file_is_noticed(text):
+    assert reads_files(text)
+
+
+def test_the_toolkits_headers_do_not_count_as_files():
+    names = "cstdint", "cuda_fp16.h", "cuda/std/array", "cooperative_groups/reduce.h"
+    assert not reads_files("".join(f"#include <{name}> // include\n#define A\n" for name in names))
+
+
+@pytest.mark.gpu
+async def test_a_new_kernel_reads_its_headers_anew_and_an_old_one_keeps_its_code(gpu, tmp_path):
+    (tmp_path / "outer.h").write_text('#include "inner.h"')
+    source = f"#define NAME <{tmp_path}/outer.h>\n#include NAME\n"
+    source += "__global__ void f(int* y) { *y = VALUE; }"
+
+    def kernel_after(header):
+        (tmp_path / "inner.h").write_text(header)
+        return Kernel(source, "f", [Out("int32")])
+
+    async def result(kernel, device="cuda", block=1):
+        y = srt.empty((), "int32", device=device)
+        kernel(y, grid=1, block=block)
+        return await y.item()
+
+    with pytest.raises(srt.CompileError, match="VALUE"):
+        await kernel_after("").compile()
+    old = kernel_after("#define VALUE 1")
+    assert await result(old) == 1
+    assert await result(kernel_after("#define VALUE 2")) == 2
+    assert await result(old, srt.devices("cuda")[-1], block=2) == 1
+
+
+@pytest.mark.gpu
+async def test_kernels_with_unchanged_headers_share_their_loaded_code(gpu, tmp_path):
+    (tmp_path / "count.h").write_text("__device__ int count;")
+    source = f'#include "{tmp_path}/count.h"\n__global__ void f(int* y) {{ *y = ++count; }}'
+    y = srt.empty((), "int32")
+    for _ in range(2):
+        Kernel(source, "f", [Out("int32")])(y, **ONE)
+    assert await y.item() == 2

@@ -61,3 +61,12 @@ def test_an_error_carries_the_compilers_log(cache):
     with pytest.raises(CompileError, match=r"broken\.cu\(2\).*nowhere"):
         compiler.cubin(compiler.Source("broken", "__global__ void f() {\n nowhere(); }"), 90)
     assert not cache.exists()
+
+
+def test_another_release_of_the_toolkits_headers_is_another_entry(tmp_path, builds):
+    (headers := tmp_path / "include").mkdir()
+    source = compiler.Source("two", "#include <cuda_fp16.h>", include_path=str(headers))
+    for release in "// 1", "// 10":
+        (headers / "cuda_fp16.h").write_text(release)
+        assert compiler.cubin(source, 90) == compiler.cubin(source, 90)
+    assert len(builds) == 2

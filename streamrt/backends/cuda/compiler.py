@@ -5,9 +5,11 @@ cuda.core has both, but it needs newer bindings than PyTorch installs, and takes
 
 import functools
 import hashlib
-import re
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from streamrt._model.errors import CompileError, StreamrtError
 from streamrt.backends.cuda import cache, nvrtc
@@ -18,8 +20,8 @@ _OPTIONS = (
     "--generate-line-info",
 )
 
-_OWN_FILE = re.compile(r"#\s*include\b(?!\s*<\w)")
-"""Finds an include that could name any file. Only <name> is sure to be ours or the toolkit's."""
+Code: TypeAlias = tuple[bytes, bytes]
+"""The symbol of a function, and the cubin that has it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,8 @@ class Source:
     """The names and texts of more files to include."""
     entry: str = ""
     """The C++ name of a function whose symbol `entry_point` is to find."""
+    include_path: str = ""
+    """The folder of the toolkit's headers."""
 
 
 @functools.cache
@@ -61,11 +65,21 @@ def _toolchain() -> bytes:
 
 
 def _key(source: Source, architecture: int) -> bytes:
-    return _toolchain() + repr((source, architecture)).encode()
+    installed = _listing(source.include_path) if source.include_path else ()
+    return _toolchain() + repr((source, architecture, installed)).encode()
+
+
+def _listing(folder: str) -> list[tuple[str, int, int]]:
+    """Return what changes when another release of some headers is installed in their place."""
+    with os.scandir(folder) as entries:
+        found = {each.name: each.stat() for each in entries if each.is_file()}
+    return sorted((name, file.st_size, file.st_mtime_ns) for name, file in found.items())
 
 
 def _request(source: Source, architecture: int) -> nvrtc.Request:
     options = [f"--gpu-architecture=sm_{architecture}", *_OPTIONS, *source.options]
+    if source.include_path:
+        options.append(f"--include-path={source.include_path}")
     if version() >= (12, 9):
         options.append("--no-cache")  # The cache that it has had since then would start the driver.
     return nvrtc.Request(
@@ -94,21 +108,24 @@ def cubin(source: Source, architecture: int) -> bytes:
     return cache.fetch(_key(source, architecture), lambda: build(source, architecture)[0])
 
 
-def entry_point(source: Source, architecture: int) -> tuple[bytes, bytes]:
-    """Return the symbol of `entry` in a user's source, and the cubin. May block for ever."""
+def entry_point(source: Source, architecture: int, give_up: Callable[[], bool]) -> Code:
+    """Compile a user's source. Blocks until `give_up` says so, and then raises InterruptedError."""
+    try:
+        reply = nvrtc.compile_apart(_request(source, architecture), give_up)
+    except InterruptedError:
+        raise
+    except OSError as error:
+        raise StreamrtError(
+            f"the compiler did not finish {source.name}; check that it has enough memory, "
+            f"and that sys.executable is a Python interpreter: {error}"
+        ) from None
+    return reply.symbol, _image(source, reply)
 
-    def both() -> bytes:
-        try:
-            reply = nvrtc.compile_apart(_request(source, architecture))
-        except OSError as error:
-            raise StreamrtError(
-                f"the compiler did not finish {source.name}; check that it has enough memory, "
-                f"and that sys.executable is a Python interpreter: {error}"
-            ) from None
-        return reply.symbol + b"\0" + _image(source, reply)
 
-    # The key would not change with a user's own header.
-    own_files = _OWN_FILE.search(source.text)
-    packed = both() if own_files else cache.fetch(_key(source, architecture), both)
+def cached_entry_point(source: Source, architecture: int, give_up: Callable[[], bool]) -> Code:
+    """The same through the cache, whose key does not cover any file of the user's."""
+    packed = cache.fetch(
+        _key(source, architecture), lambda: b"\0".join(entry_point(source, architecture, give_up))
+    )
     symbol, _, image = packed.partition(b"\0")
     return symbol, image

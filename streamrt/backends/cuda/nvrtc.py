@@ -5,6 +5,7 @@ that exits around it. So a source that could take any time goes to a child, whic
 a script. To start quickly, it imports nothing of streamrt.
 """
 
+import contextlib
 import ctypes
 import importlib
 import marshal
@@ -15,11 +16,14 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 bindings: Any = importlib.import_module("cuda.bindings.nvrtc")
 
 _PR_SET_PDEATHSIG = 1
+_POLL = 0.05
+"""Seconds between asking whether a child's work is still wanted."""
 
 
 class Request(NamedTuple):
@@ -71,25 +75,49 @@ def compile_here(request: Request) -> Reply:
         bindings.nvrtcDestroyProgram(program)
 
 
-def compile_apart(request: Request) -> Reply:
-    """Compile in a child that dies with this thread, or raise ChildProcessError. Blocks."""
+def compile_apart(request: Request, give_up: Callable[[], bool]) -> Reply:
+    """Compile in a child that dies with this thread, or raise ChildProcessError. Blocks.
+
+    Once `give_up` says so, kill the child and raise InterruptedError.
+    """
+    if give_up():
+        raise InterruptedError
     # The reply follows the request in one file. On stdout, a site hook's print could spoil it.
     with tempfile.TemporaryFile() as exchange:
         sent = exchange.write(marshal.dumps(tuple(request)))
         exchange.seek(0)
-        child = subprocess.run(
-            [sys.executable or "", "-P", __file__, str(os.getpid())],
+        with subprocess.Popen(
+            [sys.executable or "", "-P", __file__, str(os.getpid()), *_libraries()],
             stdin=exchange,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            errors="replace",
             env={**os.environ, "PYTHONPATH": _search_path()},
             start_new_session=True,  # A program may handle the terminal's Ctrl-C and go on.
-        )
+        ) as child:
+            try:
+                output = _output_of(child, give_up)
+            finally:
+                child.kill()
         exchange.seek(sent)
         if not child.returncode and (reply := exchange.read()):
             return Reply(*marshal.loads(reply))
-    output = child.stdout.decode(errors="replace")
     raise ChildProcessError(f"its process ended with status {child.returncode}\n{output}".strip())
+
+
+def _output_of(child: subprocess.Popen[str], give_up: Callable[[], bool]) -> str:
+    while not give_up():
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return child.communicate(timeout=_POLL)[0]
+    raise InterruptedError
+
+
+def _libraries() -> list[str]:
+    """Return the files of this process's NVRTC. Left to itself, a child could find another."""
+    path = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path
+    # NVRTC 13.0 does not look beside itself for its second half.
+    builtins = "libnvrtc-builtins.so.{}.{}".format(*call(bindings.nvrtcVersion))
+    return [*map(str, Path(path).parent.glob(builtins)), path]
 
 
 def _search_path() -> str:
@@ -99,13 +127,15 @@ def _search_path() -> str:
     return os.pathsep.join(filter(os.path.exists, paths))
 
 
-def _serve(parent: int) -> None:
+def _serve(parent: int, libraries: list[str]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() == parent:  # Otherwise it died before we asked.
+        for library in libraries:
+            ctypes.CDLL(library)
         with os.fdopen(0, "r+b") as exchange:
             request = Request(*marshal.loads(exchange.read()))
             exchange.write(marshal.dumps(tuple(compile_here(request))))
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), sys.argv[2:])

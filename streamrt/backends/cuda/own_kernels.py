@@ -1,17 +1,22 @@
 """Users' own kernels, loaded on a device."""
 
 import math
-import threading
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from streamrt._model.errors import CompileError
-from streamrt._model.specs import Source
+from streamrt._model.specs import Reading, Source
 from streamrt.backends.cuda import compiler, own_sources
 from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import Handle, attribute, call, cu
 from streamrt.backends.cuda.gpus import Gpu
 from streamrt.backends.cuda.modules import Kernel
 from streamrt.backends.cuda.plans import Plan
+
+_code: WeakKeyDictionary[Reading, dict[int, compiler.Code]] = WeakKeyDictionary()
+"""By architecture, so that a Kernel stays the same on a second GPU although its files change."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,16 +33,19 @@ class OwnKernels:
     def __init__(self, context: Context, gpu: Gpu) -> None:
         self._context = context
         self._gpu = gpu
-        self._loading: dict[tuple[object, ...], threading.Lock] = {}
-        self._functions: dict[tuple[object, ...], _Function] = {}
-        self._refusals: dict[tuple[object, ...], str] = {}
+        self._by_text: dict[object, _Function | str] = {}
+        self._by_reading: WeakKeyDictionary[Reading, _Function | str] = WeakKeyDictionary()
+        self._by_code: dict[compiler.Code, _Function] = {}
+
+    def _outcomes(self, spec: Source) -> MutableMapping[Any, _Function | str]:
+        """Return the table that has a source's function, or the reason that it did not compile."""
+        return self._by_reading if spec.reading else self._by_text
 
     def find(self, spec: Source) -> Kernel | None:
         """Return the kernel if its function is loaded, or raise if it cannot be launched so."""
-        key = (spec.text, spec.name, spec.parameters)
-        if key in self._refusals:
-            raise CompileError(self._refusals[key])
-        function = self._functions.get(key)
+        function = self._outcomes(spec).get(spec.identity)
+        if isinstance(function, str):
+            raise CompileError(function)
         if function is None:
             return None
         if math.prod(spec.block) > function.most_threads:
@@ -55,19 +63,30 @@ class OwnKernels:
         plan = Plan(function.source, spec.name, count, *geometry, parameters=range(count))
         return Kernel(function.handle, plan)
 
-    def load(self, spec: Source) -> Kernel:
+    def load(self, spec: Source, give_up: Callable[[], bool]) -> Kernel:
         """Return the kernel, compiling and loading it if need be. Blocks."""
-        key = (spec.text, spec.name, spec.parameters)
-        with self._loading.setdefault(key, threading.Lock()):
-            while not (kernel := self.find(spec)):
-                try:
-                    self._functions[key] = self._load(own_sources.translation_unit(spec))
-                except CompileError as error:
-                    self._refusals[key] = own_sources.explained(spec, str(error))
-            return kernel
+        while not (kernel := self.find(spec)):
+            self._outcomes(spec)[spec.identity] = self._outcome(spec, give_up)
+        return kernel
 
-    def _load(self, source: compiler.Source) -> _Function:
-        symbol, image = compiler.entry_point(source, self._gpu.architecture())
+    def _outcome(self, spec: Source, give_up: Callable[[], bool]) -> _Function | str:
+        source, architecture = own_sources.translation_unit(spec), self._gpu.architecture()
+        try:
+            if not spec.reading:
+                return self._load(
+                    source, compiler.cached_entry_point(source, architecture, give_up)
+                )
+            built = _code.setdefault(spec.reading, {})
+            code = built.get(architecture) or built.setdefault(
+                architecture, compiler.entry_point(source, architecture, give_up)
+            )
+        except CompileError as error:
+            return own_sources.explained(spec, str(error))
+        # Kernels whose files did not change in between share a module, or modules would pile up.
+        return self._by_code.get(code) or self._by_code.setdefault(code, self._load(source, code))
+
+    def _load(self, source: compiler.Source, code: compiler.Code) -> _Function:
+        symbol, image = code
         facts = cu.CUfunction_attribute
         with self._context.current(), self._context.exclusive():
             handle = call(cu.cuModuleGetFunction, call(cu.cuModuleLoadData, image), symbol)

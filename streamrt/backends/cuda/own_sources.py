@@ -48,10 +48,9 @@ def _assertion(position: int, parameter: Parameter) -> str:
 
 
 @functools.cache
-def _include_options() -> tuple[str, ...]:
-    """Return the option that finds cuda_fp16.h and its like, which the `gpu` extra installs."""
-    directory = importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart")
-    return (f"--include-path={directory}",) if directory else ()
+def _include_path() -> str:
+    """Return the folder of cuda_fp16.h and its like, which the extras for GPUs install."""
+    return importlib.import_module("cuda.pathfinder").find_nvidia_header_directory("cudart") or ""
 
 
 def translation_unit(spec: Source) -> compiler.Source:
@@ -65,8 +64,8 @@ def translation_unit(spec: Source) -> compiler.Source:
     ) + "".join(_assertion(*pair) for pair in enumerate(spec.parameters))
     name = re.split(r"\W+", spec.name.partition("<")[0].strip())[-1]
     text = f'{spec.text}\n\n#line 1 "signature"\n{checks}'
-    options = ("--pre-include=cuda/signature.cuh", *_include_options())
-    return compiler.Source(name, text, options, _HEADERS, spec.name)
+    options = ("--pre-include=cuda/signature.cuh",)
+    return compiler.Source(name, text, options, _HEADERS, spec.name, _include_path())
 
 
 def explained(spec: Source, log: str) -> str:

@@ -77,8 +77,12 @@ class CudaProcessor:
     def load(self, spec: Spec) -> Kernel:
         """Return the kernel for a spec, compiling it if need be."""
         if isinstance(spec, Source):
-            return self.own_kernels.load(spec)
+            return self.load_source(spec)
         return self.modules.load(plan(spec, self.gpu.processors))
+
+    def load_source(self, spec: Source, give_up: Callable[[], bool] = bool) -> Kernel:
+        """Return a user's kernel, whose compile can be interrupted."""
+        return self.own_kernels.load(spec, give_up)
 
     def connect(self, origin: Any) -> bool:
         """Enable direct copies from another GPU, and prove them."""
