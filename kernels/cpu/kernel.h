@@ -1,4 +1,5 @@
 // Kernels as the queues see them: immutable, and divisible into items that any thread may run.
+// Running one never allocates, since a worker has nobody to report a failure to.
 
 #pragma once
 
@@ -35,11 +36,12 @@ public:
     // The number of words through which the items of one launch combine their results.
     int64 state_size = 0;
 
+    // Whether `run` can keep the state on its stack. If not, the launch has to go in parts.
+    bool has_small_state() const { return state_size <= max_operands; }
+
     // Do a whole launch on this thread.
     virtual void run(const uint64* words) const {
-        uint64 few[max_operands];
-        std::vector<uint64> many(state_size > max_operands ? state_size : 0);
-        uint64* state = many.empty() ? few : many.data();
+        uint64 state[max_operands];
         begin(state);
         run_items(words, state, 0, items);
         finish(words, state);

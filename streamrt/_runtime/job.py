@@ -11,6 +11,7 @@ from functools import partial
 from types import coroutine
 from typing import TYPE_CHECKING, Any
 
+from streamrt._model.errors import OutOfMemoryError
 from streamrt._model.layout import Layout
 from streamrt._model.site import caller
 from streamrt._runtime.command import Command
@@ -123,8 +124,14 @@ class Job:
                 line.edges.clear()
                 return
         await signal
-        if not (on_host or other.device._lost or source.done()):
+        if on_host or other.device._lost or source.done():
+            return
+        try:
             await line.submit(line.queue.block, other.queue, source.ticket)
+        except (MemoryError, OutOfMemoryError):
+            # Later commands count on this wait too, so it cannot fail. Polling takes no memory.
+            while not (other.device._lost or source.poll()):
+                await breathe()
 
     def _fail(self, error: BaseException) -> None:
         self.failure = Failure.raised(self.command.name, self.command.site, error)

@@ -43,7 +43,16 @@ class Workers:
             self._threads += grow
         self._work.put(function)
         if grow:
+            self._grow()
+
+    def _grow(self) -> None:
+        try:
             threading.Thread(target=self._serve, name=f"streamrt-{self._name}", daemon=True).start()
+        except RuntimeError:  # A thread that never started must not keep its place for ever.
+            with self._lock:
+                self._threads -= 1
+                if not self._threads:
+                    raise
 
     def _serve(self) -> None:
         while True:

@@ -1,5 +1,8 @@
 // Queues and kernels under load and without Python, for `make sanitize`. It checks results, but
 // mostly it gives the sanitizers something to see: every buffer is exactly as large as its view.
+// It also checks that workers never allocate, and that a submitter survives any failed allocation.
+
+#include <fcntl.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -7,12 +10,39 @@
 #include <future>
 #include <numeric>
 #include <random>
+#include <utility>
 
+#include "mailbox.h"
 #include "memory.h"
 #include "queue.h"
 
 #define CHECK(condition) \
     ((condition) ? void() : (std::printf("line %d: %s\n", __LINE__, #condition), std::exit(1)))
+
+// Only the threads that submit set this. The allocation that takes it to zero fails.
+thread_local long allocations_left = 0;
+constexpr long plenty = -1;
+
+void* operator new(size_t bytes, std::align_val_t alignment) {
+    const bool on_a_worker = allocations_left == 0;
+    CHECK(!on_a_worker);
+    if (--allocations_left == 0) {
+        allocations_left = plenty;
+        throw std::bad_alloc();
+    }
+    void* memory;
+    CHECK(posix_memalign(&memory, size_t(alignment), bytes) == 0);
+    return memory;
+}
+void* operator new(size_t bytes) { return operator new(bytes, std::align_val_t(16)); }
+void* operator new[](size_t bytes) { return operator new(bytes); }
+void* operator new(size_t bytes, const std::nothrow_t&) noexcept { return operator new(bytes); }
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t) noexcept { std::free(memory); }
+void operator delete(void* memory, std::align_val_t) noexcept { std::free(memory); }
+void operator delete(void* memory, size_t, std::align_val_t) noexcept { std::free(memory); }
+void operator delete[](void* memory) noexcept { std::free(memory); }
+void operator delete[](void* memory, size_t) noexcept { std::free(memory); }
 
 namespace srt::cpu {
 namespace {
@@ -94,7 +124,14 @@ void compare(Queue& queue, const KernelPtr& kernel, Words words, std::vector<Arr
     for (const Array& output : outputs) words.push_back(output.word());
     for (const Array& twin : twins) twin_words.push_back(twin.word());
     const uint64 ticket = launch(queue, kernel, words);
-    kernel->run(twin_words.data());
+    if (kernel->has_small_state()) {
+        kernel->run(twin_words.data());
+    } else {
+        Words state(kernel->state_size);
+        kernel->begin(state.data());
+        kernel->run_items(twin_words.data(), state.data(), 0, kernel->items);
+        kernel->finish(twin_words.data(), state.data());
+    }
     wait(queue, ticket);
     for (size_t i = 0; i < outputs.size(); ++i) CHECK(outputs[i].bytes == twins[i].bytes);
 }
@@ -202,6 +239,7 @@ std::shared_ptr<Run> endless(const Counter& counter) {
 
 // Pass a counter from queue to queue, with nothing but blocks to order its increments.
 void relay(const InstructionSet& isa, const std::shared_ptr<Pool>& pool, uint64 seed) {
+    allocations_left = plenty;
     Random random{std::mt19937_64(seed)};
     for (const int64 length : {1, 20'000, 300'000}) {
         Counter counter(isa, length), spinner(isa, random.among<int64>({1, 20'000}));
@@ -252,6 +290,58 @@ void stress_shutdown(const InstructionSet& isa, int workers) {
     stopped.push_back(pool);
 }
 
+// Fail each allocation of a submitter in turn. What threw must not run, and the rest must.
+void stress_lack_of_memory(const InstructionSet& isa) {
+    constexpr int64 rows = 2000, columns = 100;
+    const DType dtype = DType::int64;
+    const KernelPtr sum = make_reduce(
+        isa, {Reduction::sum, dtype, dtype, dtype, {columns}, {8}, {rows}, {8 * columns}, {{8}}});
+    CHECK(!sum->has_small_state());
+    const auto pool = Pool::start(2);
+    Mailbox mailbox(open("/dev/null", O_WRONLY));
+    for (long failing = 1, failures = 1; failures > 0; ++failing) {
+        Counter counter(isa, rows * columns), spinner(isa, 1);
+        std::vector<int64> sums(columns), looped(columns);
+        const Words increment = counter.words(), summing{increment[0], uint64(sums.data())};
+        const auto program = std::make_shared<Program>(0);
+        program->invoke(sum, {increment[0], uint64(looped.data())});
+        const auto gate = endless(spinner), run = std::make_shared<Run>(program);
+        const auto other = std::make_shared<Queue>(pool, 0),
+                   queue = std::make_shared<Queue>(pool, 0);
+        const auto timestamp = std::make_shared<Timestamp>();
+        const uint64 opened = other->run(gate);
+
+        failures = 0;
+        const auto retry = [&](auto submit) {
+            try {
+                submit();
+            } catch (const std::bad_alloc&) {
+                ++failures;
+                queue->stamp(timestamp);  // This takes the command that the failure left behind.
+                submit();
+            }
+        };
+        allocations_left = failing;
+        retry([&] { queue->block(other, opened); });
+        retry([&] { queue->launch(counter.increment, increment.data()); });
+        retry([&] { queue->launch(sum, summing.data()); });
+        retry([&] { queue->launch(counter.increment, increment.data()); });
+        retry([&] { queue->run(run); });
+        retry([&] {
+            queue->watch(queue->record(),
+                         [&, tokens = Mailbox::Tokens{7}]() mutable { mailbox.post(tokens); });
+        });
+        allocations_left = plenty;
+        const uint64 last = queue->stamp(timestamp);
+        gate->stop();
+        wait(*queue, last);
+        CHECK(counter.is(2) && sums == std::vector(columns, rows));
+        CHECK(looped == std::vector(columns, 2 * rows));
+        CHECK(std::exchange(mailbox.collect(), {}) == Mailbox::Tokens{7});
+    }
+    pool->shutdown();
+}
+
 void stress_large_copy(const InstructionSet& isa, Queue& queue) {
     constexpr int64 bytes = 17'000'001;
     Memory memory(2 * bytes);
@@ -274,6 +364,7 @@ void stress(const InstructionSet& isa) {
     }
     stress_large_copy(isa, *queue);
     pool->shutdown();
+    stress_lack_of_memory(isa);
     for (int workers : {1, 2, 5}) {
         for (int submitters : {1, 3}) stress_queues(isa, workers, submitters);
         stress_shutdown(isa, workers);
@@ -284,6 +375,7 @@ void stress(const InstructionSet& isa) {
 }  // namespace srt::cpu
 
 int main() {
+    allocations_left = plenty;
     for (const auto* isa : srt::cpu::instruction_sets()) {
         srt::cpu::stress(*isa);
         std::printf("%s: clean\n", isa->name);

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 
 from streamrt._model.errors import OutOfMemoryError, StreamrtError
 from streamrt._model.specs import Spec
@@ -24,11 +25,13 @@ class CpuProcessor:
         self.capacity = _machine.memory()
         self._isa = isa
         self._memory = _native.Memory(self.capacity)
-        self._callbacks = Callbacks()
         try:
-            self._pool = _native.Pool(threads)
+            with ExitStack() as undo:
+                self._pool = _native.Pool(threads)
+                undo.callback(self._pool.shutdown)
+                self._callbacks = Callbacks()
+                undo.pop_all()
         except RuntimeError as error:
-            self._callbacks.shutdown()
             raise StreamrtError(
                 f"the system would not start {threads} threads for the CPU ({error}); raise the"
                 " process's limits on threads and memory, or set STREAMRT_THREADS lower"

@@ -3,12 +3,28 @@
 import itertools
 import os
 import threading
+import time
+from collections.abc import Callable
+from typing import TypeVar
 
+from streamrt._model.errors import OutOfMemoryError
 from streamrt._support import log
 from streamrt.backends.cpu import _native
 from streamrt.backends.protocol import Callback
 
+T = TypeVar("T")
+
 _STOP = 0
+_PAUSE_FOR_MEMORY = 0.01
+
+
+def insist(function: Callable[[], T]) -> T:
+    """Call until there is memory enough. Giving up would leave waiters hanging."""
+    while True:
+        try:
+            return function()
+        except (MemoryError, OutOfMemoryError):
+            time.sleep(_PAUSE_FOR_MEMORY)
 
 
 class Callbacks:
@@ -22,14 +38,28 @@ class Callbacks:
         self._thread = threading.Thread(
             target=self._serve, args=(doorbell,), name="streamrt-cpu-callbacks", daemon=True
         )
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            os.close(doorbell)
+            raise
 
-    def add(self, queue: _native.Queue, ticket: int, callback: Callback) -> None:
-        """Call back when a ticket completes, which is now if it has."""
+    def add(self, queue: _native.Queue, ticket: int, callback: Callback) -> int:
+        """Call back when a ticket completes, which is now if it has. Return a token."""
         token = next(self._tokens)
         self._waiting[token] = callback
-        if not queue.watch(ticket, self._mailbox, token):
+        try:
+            watching = queue.watch(ticket, self._mailbox, token)
+        except Exception:
+            self.withdraw(token)
+            raise
+        if not watching:
             self._waiting.pop(token)()
+        return token
+
+    def withdraw(self, token: int) -> None:
+        """Forget a callback whose ticket has not completed."""
+        del self._waiting[token]
 
     def shutdown(self) -> None:
         """End the thread, without waiting long for a callback that is stuck."""
@@ -39,15 +69,17 @@ class Callbacks:
                 self._thread.join(1)
 
     def _serve(self, doorbell: int) -> None:
+        rings = bytearray(64)
         with open(doorbell, "rb", buffering=0) as pipe:
-            while pipe.read(64):
-                for token in self._mailbox.take():
+            while pipe.readinto(rings):
+                for token in insist(self._mailbox.take):
                     if token == _STOP:
                         return
                     self._call(token)
 
     def _call(self, token: int) -> None:
         try:
-            self._waiting.pop(token)()
+            if callback := self._waiting.pop(token, None):
+                callback()
         except BaseException as error:  # Every other waiter depends on this thread.
             log.warning("a completion callback raised", exc_info=error)

@@ -21,9 +21,9 @@ class InstructionSet:
     def map(
         self,
         shape: _Ints,
-        inputs: Sequence[tuple[DType, _Ints | None]],
-        steps: Sequence[tuple[str, _Ints, DType]],
-        outputs: Sequence[tuple[int, _Ints, str | None, DType]],
+        inputs: list[tuple[DType, _Ints | None]],
+        steps: list[tuple[str, _Ints, DType]],
+        outputs: list[tuple[int, _Ints, str | None, DType]],
         /,
     ) -> Kernel: ...
     def reduce(

@@ -5,7 +5,7 @@ from typing import cast
 
 from streamrt._model.program import Outcome, Program
 from streamrt.backends.cpu import _native
-from streamrt.backends.cpu._callbacks import Callbacks
+from streamrt.backends.cpu._callbacks import Callbacks, insist
 from streamrt.backends.cpu._lowering import lower_program
 from streamrt.backends.protocol import Callback, Processor, Queue, Run, Timestamp
 
@@ -46,7 +46,17 @@ class CpuQueue:
 
     def run(self, program: Program, done: Callable[[Outcome | Exception], object], /) -> Run:
         run = _native.Run(lower_program(program))
-        self.notify(self._native.run(run), lambda: done(Outcome(*run.outcome())))
+
+        def report() -> None:
+            done(insist(lambda: Outcome(*run.outcome())))
+
+        # In this order, so that lack of memory cannot leave a loop running that nobody hears of.
+        token = self._callbacks.add(self._native, self.record() + 1, report)
+        try:
+            self._native.run(run)
+        except Exception:
+            self._callbacks.withdraw(token)
+            raise
         return run
 
     def notify(self, ticket: int, callback: Callback, /) -> None:

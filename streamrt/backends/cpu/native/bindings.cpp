@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <exception>
 
 #include "mailbox.h"
 #include "memory.h"
@@ -24,10 +25,6 @@ template <class T> struct Handle {
     T* operator->() const { return shared.get(); }
 };
 
-template <class T, class... Args> void construct(Handle<T>* self, Args&&... args) {
-    new (self) Handle<T>{std::make_shared<T>(std::forward<Args>(args)...)};
-}
-
 template <class Function> void without_gil(Function function) {
     PyThreadState* state = PyEval_SaveThread();
     function();
@@ -37,6 +34,55 @@ template <class Function> void without_gil(Function function) {
         // An exiting interpreter ends daemon threads here, by an unwinding that C++ cannot survive.
         for (;;) pause();
     }
+}
+
+// Lack of memory
+
+// A thread's first exception allocates the thread's record of exceptions, and the C library aborts
+// if it cannot. So the calls that any thread makes have that done early, while there is memory.
+struct ReadyToThrow {
+    ReadyToThrow() { [[maybe_unused]] volatile int in_flight = std::uncaught_exceptions(); }
+};
+
+void translate_bad_alloc(const std::exception_ptr& error, void* out_of_memory) {
+    try {
+        std::rethrow_exception(error);
+    } catch (const std::bad_alloc&) {
+        PyErr_SetString(static_cast<PyObject*>(out_of_memory),
+                        "the system has no memory left for the CPU to work in; drop some tensors, "
+                        "work in smaller pieces, or raise the process's limit on memory");
+    }
+}
+
+// nanobind makes objects and converts vectors in functions that may not throw, where lack of memory
+// would end the process. These helpers do it where it raises.
+
+template <class T> nb::object wrap(T value) {
+    nb::object instance = nb::inst_alloc(nb::type<T>());
+    new (nb::inst_ptr<T>(instance)) T(std::move(value));
+    nb::inst_mark_ready(instance);
+    return instance;
+}
+
+template <class T, class... Args> nb::object construct(Args&&... args) {
+    return wrap(Handle<T>{std::make_shared<T>(std::forward<Args>(args)...)});
+}
+
+template <class T> std::vector<T> vector_of(nb::handle sequence) {
+    std::vector<T> items;
+    items.reserve(nb::len(sequence));
+    for (const nb::handle item : sequence) items.push_back(nb::cast<T>(item));
+    return items;
+}
+
+template <class Numbers> nb::object list_of(const Numbers& numbers) {
+    nb::object list = nb::steal(PyList_New(0));
+    if (!list) throw nb::python_error();
+    for (const uint64 number : numbers) {
+        const nb::object item = nb::steal(PyLong_FromUnsignedLongLong(number));
+        if (!item || PyList_Append(list.ptr(), item.ptr()) < 0) throw nb::python_error();
+    }
+    return list;
 }
 
 // Specs
@@ -58,28 +104,44 @@ Reduction reduction_of(std::string_view name) {
     return parse<Reduction>(name, {"min", "max", "minmax", "sum", "mean", "any", "all"});
 }
 
-using InputTuple = std::tuple<DType, std::optional<Extents>>;
-using StepTuple = std::tuple<std::string_view, std::vector<int>, DType>;
-using OutputTuple = std::tuple<int, Extents, std::optional<std::string_view>, DType>;
+using InputTuple = std::tuple<DType, std::optional<nb::handle>>;
+using StepTuple = std::tuple<std::string_view, nb::handle, DType>;
+using OutputTuple = std::tuple<int, nb::handle, std::optional<std::string_view>, DType>;
 using KernelHandle = Handle<const Kernel>;
 
-KernelHandle map(const InstructionSet& isa, Extents shape, const std::vector<InputTuple>& inputs,
-                 const std::vector<StepTuple>& steps, const std::vector<OutputTuple>& outputs) {
-    MapSpec spec{std::move(shape), {}, {}, {}};
-    for (const auto& [dtype, strides] : inputs) spec.inputs.push_back({dtype, strides});
-    for (const auto& [op, values, dtype] : steps) spec.steps.push_back({op_of(op), values, dtype});
-    for (const auto& [value, strides, fold, dtype] : outputs) {
-        spec.outputs.push_back({value, strides, {}, dtype});
+Extents extents(nb::handle sequence) { return vector_of<int64>(sequence); }
+
+nb::object map(const InstructionSet& isa, nb::handle shape, nb::list inputs, nb::list steps,
+               nb::list outputs) {
+    MapSpec spec{extents(shape), {}, {}, {}};
+    for (const auto& [dtype, strides] : vector_of<InputTuple>(inputs)) {
+        spec.inputs.push_back({dtype, {}});
+        if (strides) spec.inputs.back().strides = extents(*strides);
+    }
+    for (const auto& [op, values, dtype] : vector_of<StepTuple>(steps)) {
+        spec.steps.push_back({op_of(op), vector_of<int>(values), dtype});
+    }
+    for (const auto& [value, strides, fold, dtype] : vector_of<OutputTuple>(outputs)) {
+        spec.outputs.push_back({value, extents(strides), {}, dtype});
         if (fold) spec.outputs.back().fold = reduction_of(*fold);
     }
-    return {make_map(isa, spec)};
+    return wrap(KernelHandle{make_map(isa, spec)});
 }
 
-KernelHandle reduce(const InstructionSet& isa, std::string_view op, DType dtype, DType accumulator,
-                    DType result, Extents kept, Extents kept_strides, Extents reduced,
-                    Extents reduced_strides, std::vector<Extents> output_strides) {
-    return {make_reduce(isa, {reduction_of(op), dtype, accumulator, result, kept, kept_strides,
-                              reduced, reduced_strides, output_strides})};
+nb::object reduce(const InstructionSet& isa, std::string_view op, DType dtype, DType accumulator,
+                  DType result, nb::handle kept, nb::handle kept_strides, nb::handle reduced,
+                  nb::handle reduced_strides, nb::handle output_strides) {
+    ReduceSpec spec{reduction_of(op),
+                    dtype,
+                    accumulator,
+                    result,
+                    extents(kept),
+                    extents(kept_strides),
+                    extents(reduced),
+                    extents(reduced_strides),
+                    {}};
+    for (const nb::handle strides : output_strides) spec.output_strides.push_back(extents(strides));
+    return wrap(KernelHandle{make_reduce(isa, spec)});
 }
 
 void bind_kernels(nb::module_& module) {
@@ -105,10 +167,10 @@ void bind_kernels(nb::module_& module) {
         .def(
             "pack",
             [](const InstructionSet& isa, DType dtype, int64 count, int precision, bool is_signed) {
-                return KernelHandle{make_pack(isa, dtype, count, precision, is_signed)};
+                return wrap(KernelHandle{make_pack(isa, dtype, count, precision, is_signed)});
             })
         .def("unpack", [](const InstructionSet& isa, int64 count, int precision, bool is_signed) {
-            return KernelHandle{make_unpack(isa, count, precision, is_signed)};
+            return wrap(KernelHandle{make_unpack(isa, count, precision, is_signed)});
         });
     module.def("instruction_sets", instruction_sets, nb::rv_policy::reference);
 }
@@ -118,10 +180,12 @@ void bind_kernels(nb::module_& module) {
 void bind_programs(nb::module_& module) {
     using Self = Handle<Program>;
     nb::class_<Self>(module, "Program")
-        .def("__init__", [](Self* self, int64 blocks) { construct(self, blocks); })
+        .def(nb::new_([](int64 blocks) { return construct<Program>(blocks); }))
         .def("enter", [](Self& self, int64 block) { self->enter(block); })
-        .def("invoke", [](Self& self, KernelHandle& kernel,
-                          const std::vector<uint64>& words) { self->invoke(kernel.shared, words); })
+        .def("invoke",
+             [](Self& self, KernelHandle& kernel, nb::handle words) {
+                 self->invoke(kernel.shared, vector_of<uint64>(words));
+             })
         .def("begin_loop", [](Self& self) { self->begin_loop(); })
         .def("test_loop", [](Self& self, uint64 condition,
                              uint64 max_rounds) { self->test_loop(condition, max_rounds); })
@@ -130,13 +194,13 @@ void bind_programs(nb::module_& module) {
         .def("end", [](Self& self) { self->end(); });
 
     nb::class_<Handle<Run>>(module, "Run")
-        .def("__init__", [](Handle<Run>* self, Self& program) { construct(self, program.shared); })
+        .def(nb::new_([](Self& program) { return construct<Run>(program.shared); }))
         .def("stop", [](Handle<Run>& self) { self->stop(); })
         .def("outcome", [](Handle<Run>& self) {
             constexpr const char* endings[] = {"finished", "stopped", "cut", "limit"};
             const auto limit =
                 self->ending == Ending::limit ? std::optional(self->limit) : std::nullopt;
-            return nb::make_tuple(endings[int(self->ending)], nb::tuple(nb::cast(self->entries)),
+            return nb::make_tuple(endings[int(self->ending)], nb::tuple(list_of(self->entries)),
                                   limit);
         });
 }
@@ -162,22 +226,39 @@ struct Reading : Handle<Timestamp> {
     uint64 ticket;
 };
 
-std::optional<Reading> take_timestamp(Handle<Queue>& queue) {
+nb::object take_timestamp(Handle<Queue>& queue) {
     Reading reading{{std::make_shared<Timestamp>()}, 0};
     reading.ticket = queue->stamp(reading.shared);
-    return reading.ticket ? std::optional(std::move(reading)) : std::nullopt;
+    return reading.ticket ? wrap(std::move(reading)) : nb::none();
+}
+
+void post(Handle<Mailbox>& mailbox, uint64 token) {
+    Mailbox::Tokens tokens{token};
+    mailbox->post(tokens);
+}
+
+// If this raises MemoryError, the tokens are there for the next call.
+nb::object take(Handle<Mailbox>& mailbox) {
+    Mailbox::Tokens& tokens = mailbox->collect();
+    nb::object list = list_of(tokens);
+    tokens.clear();
+    return list;
+}
+
+bool watch(Handle<Queue>& queue, uint64 ticket, Handle<Mailbox>& mailbox, uint64 token) {
+    return queue->watch(
+        ticket, [mailbox, tokens = Mailbox::Tokens{token}]() mutable { mailbox->post(tokens); });
 }
 
 void bind_queues(nb::module_& module) {
     nb::class_<Handle<Pool>>(module, "Pool")
-        .def("__init__",
-             [](Handle<Pool>* self, int threads) { new (self) Handle<Pool>{Pool::start(threads)}; })
+        .def(nb::new_([](int threads) { return wrap(Handle<Pool>{Pool::start(threads)}); }))
         .def("shutdown", [](Handle<Pool>& self) { self->shutdown(); });
 
     nb::class_<Handle<Mailbox>>(module, "Mailbox")
-        .def("__init__", [](Handle<Mailbox>* self, int doorbell) { construct(self, doorbell); })
-        .def("post", [](Handle<Mailbox>& self, uint64 token) { self->post(token); })
-        .def("take", [](Handle<Mailbox>& self) { return self->take(); });
+        .def(nb::new_([](int doorbell) { return construct<Mailbox>(doorbell); }))
+        .def("post", post)
+        .def("take", take, nb::call_guard<ReadyToThrow>());
 
     nb::class_<Reading>(module, "Timestamp")
         .def_ro("ticket", &Reading::ticket)
@@ -187,9 +268,10 @@ void bind_queues(nb::module_& module) {
 
     using Self = Handle<Queue>;
     nb::class_<Self>(module, "Queue")
-        .def("__init__", [](Self* self, Handle<Pool>& pool,
-                            int64 priority) { construct(self, pool.shared, priority); })
-        .def("launch", launch)
+        .def(nb::new_([](Handle<Pool>& pool, int64 priority) {
+            return construct<Queue>(pool.shared, priority);
+        }))
+        .def("launch", launch, nb::call_guard<ReadyToThrow>())
         .def("copy",
              [](Self& self, const InstructionSet& isa, uint64 target, uint64 source, int64 bytes) {
                  const uint64 words[] = {source, target};
@@ -204,9 +286,7 @@ void bind_queues(nb::module_& module) {
         .def("poll", [](Self& self, uint64 ticket) { return self->completed() >= ticket; })
         .def("half_empty", [](Self& self) { return self->half_empty(); })
         .def("trim", [](Self& self) { self->trim(); })
-        .def("watch", [](Self& self, uint64 ticket, Handle<Mailbox>& mailbox, uint64 token) {
-            return self->watch(ticket, [mailbox, token] { mailbox->post(token); });
-        });
+        .def("watch", watch, nb::call_guard<ReadyToThrow>());
 }
 
 void bind_memory(nb::module_& module) {
@@ -226,6 +306,9 @@ void bind_memory(nb::module_& module) {
 NB_MODULE(_native, module) {
     // Devices live as long as the process, and daemon threads hold on to them.
     nb::set_leak_warnings(false);
+    srt::cpu::ReadyToThrow();
+    nb::object error = nb::module_::import_("streamrt._model.errors").attr("OutOfMemoryError");
+    nb::register_exception_translator(srt::cpu::translate_bad_alloc, error.release().ptr());
     srt::cpu::bind_kernels(module);
     srt::cpu::bind_programs(module);
     srt::cpu::bind_queues(module);

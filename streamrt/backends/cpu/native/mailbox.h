@@ -5,9 +5,8 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <list>
 #include <mutex>
-#include <utility>
-#include <vector>
 
 #include "rows.h"
 
@@ -16,28 +15,33 @@ namespace srt::cpu {
 // Collects tokens, and writes a byte to a pipe when the first arrives.
 class Mailbox {
 public:
+    using Tokens = std::list<uint64>;
+
     // It takes over the descriptor.
     explicit Mailbox(int doorbell) : doorbell_(doorbell) {}
     Mailbox(const Mailbox&) = delete;
     ~Mailbox() { close(doorbell_); }
 
-    void post(uint64 token) {
+    // Move tokens in, which allocates nothing.
+    void post(Tokens& tokens) {
         std::unique_lock lock(mutex_);
-        tokens_.push_back(token);
-        if (tokens_.size() > 1) return;
+        const bool first = posted_.empty();
+        posted_.splice(posted_.end(), tokens);
         lock.unlock();
-        while (write(doorbell_, "", 1) < 0 && errno == EINTR) {}
+        while (first && write(doorbell_, "", 1) < 0 && errno == EINTR) {}
     }
 
-    std::vector<uint64> take() {
+    // For the one reader. Tokens stay in the result until it clears them, so it may fail and retry.
+    Tokens& collect() {
         std::lock_guard lock(mutex_);
-        return std::exchange(tokens_, {});
+        collected_.splice(collected_.end(), posted_);
+        return collected_;
     }
 
 private:
     const int doorbell_;
     std::mutex mutex_;
-    std::vector<uint64> tokens_;
+    Tokens posted_, collected_;
 };
 
 }  // namespace srt::cpu

@@ -207,8 +207,11 @@ void Pool::shutdown() {
 }
 
 void Pool::push(std::shared_ptr<Task> task, bool had_turn) {
-    const int64 priority = task->priority;
-    ready_[{priority, had_turn}].push_back({arrivals_++, std::move(task)});
+    Task& waiter = *task;
+    waiter.rank_.key() = {waiter.priority, had_turn};
+    waiter.rank_.mapped() = std::move(task);
+    *waiter.arrival_ = ranking_.insert(std::move(waiter.rank_));
+    arrivals_.splice(arrivals_.end(), waiter.unlisted_);
     ++demand_;
 }
 
@@ -216,16 +219,12 @@ std::shared_ptr<Task> Pool::next(std::shared_ptr<Task> unfinished) {
     if (!unfinished && !in_demand()) return nullptr;
     std::lock_guard lock(mutex_);
     if (unfinished) push(std::move(unfinished), true);
-    if (stopping_ || ready_.empty()) return nullptr;
-    auto line = ready_.begin();
-    if (ready_.size() > 1 && ++picks_ % fair_pick == 0) {
-        line = std::min_element(ready_.begin(), ready_.end(), [](const auto& a, const auto& b) {
-            return a.second.front().arrival < b.second.front().arrival;
-        });
-    }
-    std::shared_ptr<Task> task = std::move(line->second.front().task);
-    line->second.pop_front();
-    if (line->second.empty()) ready_.erase(line);
+    if (stopping_ || ranking_.empty()) return nullptr;
+    const bool fair = ranking_.size() > 1 && ++picks_ % fair_pick == 0;
+    const auto chosen = fair ? arrivals_.front() : ranking_.begin();
+    std::shared_ptr<Task> task = std::move(chosen->second);
+    task->rank_ = ranking_.extract(chosen);
+    task->unlisted_.splice(task->unlisted_.end(), arrivals_, task->arrival_);
     if (--demand_ > 0) rouse();
     return task;
 }

@@ -1,10 +1,12 @@
 // The worker threads, and how queues and parts of kernels reach them.
+//
+// Workers never allocate. Whoever submits work provides its memory, and hears if there is none.
 
 #pragma once
 
 #include <atomic>
 #include <condition_variable>
-#include <deque>
+#include <list>
 #include <map>
 #include <mutex>
 #include <thread>
@@ -16,6 +18,7 @@ namespace srt::cpu {
 class Pool;
 class Worker;
 class Split;
+class Task;
 
 // Nanoseconds on a steady clock.
 int64 now();
@@ -23,6 +26,18 @@ int64 now();
 void relax();
 // Whether this thread rounds to nearest and keeps subnormals, as kernels need.
 bool has_default_float_mode();
+
+// Return an entry that can go into a map later, without an allocation.
+template <class Map> typename Map::node_type blank_node() {
+    Map map;
+    return map.extract(map.emplace());
+}
+
+// The tasks that wait for a worker. First by priority, and within that, tasks that have just got
+// work before ones that had a turn.
+using Ranking = std::multimap<std::pair<int64, bool>, std::shared_ptr<Task>>;
+// The same tasks, oldest first.
+using Arrivals = std::list<Ranking::iterator>;
 
 // Something that takes turns on the workers.
 class Task : public std::enable_shared_from_this<Task> {
@@ -35,6 +50,14 @@ public:
     virtual bool take_turn(Worker&) = 0;
 
     const int64 priority;
+
+private:
+    friend class Pool;
+
+    // Its entries in the pool's two orders, which the pool has while the task waits.
+    Ranking::node_type rank_ = blank_node<Ranking>();
+    Arrivals unlisted_{Ranking::iterator()};
+    const Arrivals::iterator arrival_ = unlisted_.begin();
 };
 
 // A range of the items of a split kernel. It goes to the same worker every time, if it can.
@@ -121,11 +144,6 @@ public:
 private:
     friend class Worker;
 
-    struct Ready {
-        uint64 arrival;
-        std::shared_ptr<Task> task;
-    };
-
     void push(std::shared_ptr<Task>, bool had_turn);
     std::shared_ptr<Task> next(std::shared_ptr<Task> unfinished);
     void rouse();
@@ -136,9 +154,9 @@ private:
     alignas(cache_line) std::atomic<int64> demand_ = 0;
     std::atomic<bool> stopping_ = false;
     alignas(cache_line) std::mutex mutex_;
-    // By priority, and within that, tasks that have just got work before ones that had a turn.
-    std::map<std::pair<int64, bool>, std::deque<Ready>> ready_;
-    uint64 arrivals_ = 0, picks_ = 0;
+    Ranking ranking_;
+    Arrivals arrivals_;
+    uint64 picks_ = 0;
 };
 
 }  // namespace srt::cpu

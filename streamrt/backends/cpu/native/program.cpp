@@ -28,6 +28,9 @@ void Program::invoke(KernelPtr kernel, std::vector<uint64> words) {
     launches_.push_back({kernel, std::move(words), {}});
     Launch& launch = launches_.back();
     if (kernel->cost < Split::least_cost) launch.call = kernel->bind(launch.words.data());
+    if (Split::suits(*kernel) && (!neediest_ || kernel->state_size > neediest_->state_size)) {
+        neediest_ = kernel.get();
+    }
     add({.code = launch.call ? Code::call : Code::launch, .launch = &launch});
 }
 
@@ -60,7 +63,7 @@ void Program::end() {
     open_.pop_back();
 }
 
-Progress Run::advance(Worker& worker, Splitter& splitter) {
+Progress Run::advance(Worker& worker, Splitter& splitter, Scratch* scratch) {
     using enum Program::Code;
     const Program::Operation* const operations = program_->operations_.data();
     const int64 count = std::ssize(program_->operations_);
@@ -94,7 +97,8 @@ Progress Run::advance(Worker& worker, Splitter& splitter) {
             case launch: {
                 position_ = position - 1;
                 const Program::Launch& launch = *operation.launch;
-                const Progress progress = splitter.run(worker, *launch.kernel, launch.words.data());
+                const Progress progress =
+                    splitter.run(worker, *launch.kernel, launch.words.data(), scratch);
                 if (progress != Progress::done) return progress;
             }
         }

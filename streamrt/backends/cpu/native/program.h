@@ -2,6 +2,8 @@
 
 #pragma once
 
+#include <deque>
+
 #include "split.h"
 
 namespace srt::cpu {
@@ -58,6 +60,8 @@ private:
     std::vector<Operation> operations_;
     std::deque<Launch> launches_;  // They never move.
     std::vector<Open> open_;
+    // Of the kernels that are split, the one with the most state.
+    const Kernel* neediest_ = nullptr;
 };
 
 enum class Ending { finished, stopped, cut, limit };
@@ -68,8 +72,12 @@ public:
         : entries(program->blocks_), program_(std::move(program)) {}
 
     void stop() { stop_.store(true, std::memory_order_relaxed); }
+    // `Splitter::provide` for all its kernels.
+    std::shared_ptr<Scratch> provide(Splitter& splitter) const {
+        return program_->neediest_ ? splitter.provide(*program_->neediest_) : nullptr;
+    }
     // Carry on from where the last call left off.
-    Progress advance(Worker&, Splitter&);
+    Progress advance(Worker&, Splitter&, Scratch*);
 
     Ending ending = Ending::finished;
     std::vector<uint64> entries;

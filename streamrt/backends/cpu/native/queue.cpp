@@ -19,8 +19,9 @@ void refuse_if_forked(const Pool& pool) {
 
 }  // namespace
 
-Queue::Queue(std::shared_ptr<Pool> pool, int64 priority)
-    : Task(priority), pool_(std::move(pool)), first_(new Command), last_(first_), done_(first_) {}
+Queue::Queue(std::shared_ptr<Pool> pool, int64 priority) : Task(priority), pool_(std::move(pool)) {
+    first_ = last_ = done_ = new Command;
+}
 
 Queue::~Queue() {
     while (first_) delete std::exchange(first_, first_->next.load());
@@ -29,14 +30,17 @@ Queue::~Queue() {
 // The submitter's side
 
 uint64 Queue::launch(const KernelPtr& kernel, const uint64* words) {
-    if (kernel->cost <= inline_cost && idle() && has_default_float_mode()) {
+    if (kernel->cost <= inline_cost && kernel->has_small_state() && idle() &&
+        has_default_float_mode()) {
         kernel->run(words);
         return complete_inline();
     }
     if (full()) return 0;
     Command& command = prepare();
-    command.kernel = kernel;
+    // These two may throw, and must then leave a spare that is still blank.
     command.words.assign(words, words + kernel->word_count);
+    command.scratch = splitter_.provide(*kernel);
+    command.kernel = kernel;
     command.traffic = kernel->traffic;
     return submit(command);
 }
@@ -64,6 +68,7 @@ uint64 Queue::block(std::shared_ptr<Queue> other, uint64 ticket) {
 uint64 Queue::run(std::shared_ptr<Run> run) {
     retire();
     Command& command = prepare();
+    command.scratch = run->provide(splitter_);
     command.run = std::move(run);
     return submit(command);
 }
@@ -106,14 +111,17 @@ void Queue::retire() {
         next->timestamp.reset();
         traffic_ = --commands_ == 0 ? 0 : traffic_ - next->traffic;
         std::unique_ptr<Command> spare(std::exchange(first_, next));
-        if (spares_.size() < max_spares) spares_.push_back(std::move(spare));
+        if (spares_.size() < spares_.capacity()) spares_.push_back(std::move(spare));
     }
 }
 
 // Return a blank command, which stays among the spares until it is submitted.
 Queue::Command& Queue::prepare() {
     refuse_if_forked(*pool_);
-    if (spares_.empty()) spares_.push_back(std::make_unique<Command>());
+    if (spares_.empty()) {
+        spares_.reserve(max_spares);
+        spares_.push_back(std::make_unique<Command>());
+    }
     Command& command = *spares_.back();
     command.next.store(nullptr, std::memory_order_relaxed);
     command.traffic = 0;
@@ -134,11 +142,18 @@ uint64 Queue::submit(Command& command) {
 bool Queue::watch(uint64 ticket, std::function<void()> action) {
     if (completed() >= ticket) return false;
     refuse_if_forked(*pool_);
+    auto entry = blank_node<Watchers>();
+    entry.mapped().action = std::move(action);
+    return watch(ticket, entry);
+}
+
+bool Queue::watch(uint64 ticket, Watchers::node_type& entry) {
     std::lock_guard lock(mutex_);
     // `complete` does these two the other way round, so at least one side sees the other.
     if (ticket < earliest_watched_.load()) earliest_watched_.store(ticket);
     if (completed_.load() >= ticket) return false;
-    watchers_.emplace(ticket, std::move(action));
+    entry.key() = ticket;
+    watchers_.insert(std::move(entry));
     return true;
 }
 
@@ -149,6 +164,7 @@ bool Queue::take_turn(Worker& worker) {
         Command& command = *done_->next.load(std::memory_order_relaxed);
         const Progress progress = execute(worker, command);
         if (progress != Progress::done) return progress == Progress::yielded;
+        command.scratch.reset();  // It may be large, and the submitter may not come back for long.
         done_ = &command;
         complete(command.ticket);
         if (pending_.fetch_sub(1, std::memory_order_acq_rel) == 1) return false;
@@ -157,14 +173,19 @@ bool Queue::take_turn(Worker& worker) {
 }
 
 Progress Queue::execute(Worker& worker, Command& command) {
-    if (command.kernel) return splitter_.run(worker, *command.kernel, command.words.data());
-    if (command.run) return command.run->advance(worker, splitter_);
+    Scratch* scratch = command.scratch.get();
+    if (command.kernel) {
+        return splitter_.run(worker, *command.kernel, command.words.data(), scratch);
+    }
+    if (command.run) return command.run->advance(worker, splitter_, scratch);
     if (command.timestamp) {
         command.timestamp->nanoseconds = now();
     } else if (const auto other = std::move(command.other)) {
         // The block is spent now, so the turn that follows the wait passes it.
-        const auto resume = [self = shared_from_this(), &pool = *pool_] { pool.schedule(self); };
-        if (other->watch(command.other_ticket, resume)) return Progress::parked;
+        if (other->completed() >= command.other_ticket) return Progress::done;
+        blockage_.mapped().blocked = std::static_pointer_cast<Queue>(shared_from_this());
+        if (other->watch(command.other_ticket, blockage_)) return Progress::parked;
+        blockage_.mapped().blocked.reset();
     }
     return Progress::done;
 }
@@ -174,9 +195,14 @@ void Queue::complete(uint64 ticket) {
     if (earliest_watched_.load() > ticket) return;
     std::unique_lock lock(mutex_);
     while (!watchers_.empty() && watchers_.begin()->first <= ticket) {
-        const auto watcher = watchers_.extract(watchers_.begin());
+        auto entry = watchers_.extract(watchers_.begin());
         lock.unlock();
-        watcher.mapped()();
+        if (const auto blocked = std::move(entry.mapped().blocked)) {
+            blocked->blockage_ = std::move(entry);
+            blocked->pool_->schedule(blocked);
+        } else {
+            entry.mapped().action();
+        }
         lock.lock();
     }
     earliest_watched_.store(watchers_.empty() ? ~0ull : watchers_.begin()->first);

@@ -14,7 +14,8 @@ struct Timestamp {
 };
 
 // One thread at a time submits, and one worker at a time consumes. `completed` and `watch` are for
-// any thread. Methods that submit return a ticket, or 0 if the queue is full.
+// any thread. Methods that submit return a ticket, or 0 if the queue is full. If one throws, as
+// for lack of memory, it has submitted nothing.
 class Queue final : public Task {
 public:
     static constexpr int64 max_commands = 1024;
@@ -37,12 +38,20 @@ public:
 
     uint64 completed() const { return completed_.load(std::memory_order_acquire); }
     // Have a worker call `action` when a ticket completes, or return false if it has already.
+    // The action must not allocate.
     bool watch(uint64 ticket, std::function<void()> action);
 
     bool take_turn(Worker&) override;
 
 private:
-    // Exactly one of the pointers is set.
+    // What happens when a ticket completes: an action, or else a blocked queue goes on.
+    struct Watcher {
+        std::function<void()> action;
+        std::shared_ptr<Queue> blocked;
+    };
+    using Watchers = std::multimap<uint64, Watcher>;
+
+    // Exactly one of `kernel`, `run`, `timestamp` and `other` is set.
     struct alignas(cache_line) Command {
         std::atomic<Command*> next = nullptr;
         uint64 ticket = 0;
@@ -53,6 +62,7 @@ private:
         std::shared_ptr<Queue> other;
         uint64 other_ticket = 0;
         double traffic = 0;
+        std::shared_ptr<Scratch> scratch;
     };
 
     bool idle() const { return completed() == submitted_; }
@@ -61,6 +71,9 @@ private:
     void retire();
     Command& prepare();
     uint64 submit(Command&);
+
+    // Take the entry, unless the ticket has completed.
+    bool watch(uint64 ticket, Watchers::node_type& entry);
 
     Progress execute(Worker&, Command&);
     void complete(uint64 ticket);
@@ -77,7 +90,9 @@ private:
 
     // The consumer's.
     alignas(cache_line) Command* done_;
-    Splitter splitter_{*this};
+    Splitter splitter_{*this, *pool_};
+    // Its entry among another queue's watchers, which that queue has while it blocks this one.
+    Watchers::node_type blockage_ = blank_node<Watchers>();
 
     // Whoever raises `pending_` from zero schedules the queue.
     alignas(cache_line) std::atomic<int64> pending_ = 0;
@@ -85,7 +100,7 @@ private:
 
     alignas(cache_line) std::atomic<uint64> earliest_watched_ = ~0ull;
     std::mutex mutex_;
-    std::multimap<uint64, std::function<void()>> watchers_;
+    Watchers watchers_;
 };
 
 }  // namespace srt::cpu

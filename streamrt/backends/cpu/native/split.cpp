@@ -14,8 +14,8 @@ constexpr int64 patience = 50'000;
 
 }  // namespace
 
-Progress Split::lead(Worker& worker, const Kernel& kernel, const uint64* words) {
-    if (!started_) start(kernel, words);
+Progress Split::lead(Worker& worker, const Kernel& kernel, const uint64* words, Scratch* scratch) {
+    if (!started_) start(kernel, words, scratch);
     if (!exhausted_) {
         participants_.store(1, std::memory_order_relaxed);
         const double cost = kernel.cost * double(piece_) / double(kernel.items);
@@ -30,18 +30,16 @@ Progress Split::lead(Worker& worker, const Kernel& kernel, const uint64* words) 
     }
     kernel.finish(words, state_);
     started_ = false;
-    if (storage_.size() > max_operands) storage_ = std::vector<uint64>();
     return Progress::done;
 }
 
-void Split::start(const Kernel& kernel, const uint64* words) {
+void Split::start(const Kernel& kernel, const uint64* words, Scratch* scratch) {
     const int64 items = kernel.items;
-    if (storage_.size() < size_t(kernel.state_size)) storage_.resize(kernel.state_size);
     kernel_ = &kernel;
     words_ = words;
-    state_ = storage_.data();
-    share_count_ =
-        int(std::min({double(shares_.size()), double(items), kernel.cost / least_share}));
+    state_ = kernel.has_small_state() ? small_state_ : scratch->words.get();
+    const double worthwhile = std::max(kernel.cost / least_share, 1.0);
+    share_count_ = int(std::min({double(shares_.size()), double(items), worthwhile}));
     const int64 share_size = divide_up(items, share_count_);
     const double pieces =
         std::min(kernel.cost / share_count_ / piece_cost + 0.5, double(share_size));
@@ -133,6 +131,16 @@ void Split::help(Worker& worker, Share& own) {
     if (participants_.fetch_sub(1, std::memory_order_acq_rel) == 1) {
         worker.pool.schedule(std::move(parked_));
     }
+}
+
+std::shared_ptr<Scratch> Splitter::provide(const Kernel& kernel) {
+    if (!split_ && Split::suits(kernel)) split_ = std::make_unique<Split>(task_, pool_);
+    if (kernel.has_small_state()) return nullptr;
+    std::shared_ptr<Scratch> scratch = latest_.lock();
+    if (!scratch || scratch->size < kernel.state_size) {
+        latest_ = scratch = std::make_shared<Scratch>(kernel.state_size);
+    }
+    return scratch;
 }
 
 }  // namespace srt::cpu

@@ -13,6 +13,14 @@ enum class Progress {
     parked,   // The task will be scheduled again, perhaps already on another worker. Hands off.
 };
 
+// Room for the state of kernels that do not have a small one.
+struct Scratch {
+    explicit Scratch(int64 size) : size(size), words(new uint64[size]) {}
+
+    const int64 size;
+    const std::unique_ptr<uint64[]> words;
+};
+
 // The worker that runs the task leads, and idle workers help. Nothing depends on a helper turning
 // up: the leader takes whatever is left.
 class Split {
@@ -20,14 +28,19 @@ public:
     // Below this cost, sharing takes longer than it saves.
     static constexpr double least_cost = 4'000;
 
+    // Whether a kernel runs in parts.
+    static bool suits(const Kernel& kernel) {
+        return (kernel.cost >= least_cost && kernel.items > 1) || !kernel.has_small_state();
+    }
+
     Split(Task& task, Pool& pool) : task_(task), pool_(pool), shares_(pool.size()) {}
 
     // Start a launch, or carry on with the one that is not done.
-    Progress lead(Worker&, const Kernel&, const uint64* words);
+    Progress lead(Worker&, const Kernel&, const uint64* words, Scratch*);
     void help(Worker&, Share&);
 
 private:
-    void start(const Kernel&, const uint64* words);
+    void start(const Kernel&, const uint64* words, Scratch*);
     void recruit(Worker&);
     bool run_piece(int& share);
     bool run_piece_of(Share&);
@@ -44,7 +57,7 @@ private:
     alignas(cache_line) Task& task_;
     Pool& pool_;
     std::vector<Share> shares_;
-    std::vector<uint64> storage_;
+    alignas(cache_line) uint64 small_state_[max_operands];
 
     alignas(cache_line) bool started_ = false;
     bool exhausted_ = false;
@@ -57,21 +70,25 @@ private:
 // Runs the kernels of one task, and splits the large ones. Most tasks never need a `Split`.
 class Splitter {
 public:
-    explicit Splitter(Task& task) : task_(task) {}
+    Splitter(Task& task, Pool& pool) : task_(task), pool_(pool) {}
 
-    Progress run(Worker& worker, const Kernel& kernel, const uint64* words) {
+    // For the submitter: get ready to run a kernel. The result, which is null if the state is
+    // small, has to be kept for `run`. It serves for any kernel with less state too.
+    std::shared_ptr<Scratch> provide(const Kernel&);
+
+    Progress run(Worker& worker, const Kernel& kernel, const uint64* words, Scratch* scratch) {
         worker.count(kernel.cost);
-        if (kernel.cost < Split::least_cost || kernel.items == 1) {
-            kernel.run(words);
-            return Progress::done;
-        }
-        if (!split_) split_ = std::make_unique<Split>(task_, worker.pool);
-        return split_->lead(worker, kernel, words);
+        if (Split::suits(kernel)) return split_->lead(worker, kernel, words, scratch);
+        kernel.run(words);
+        return Progress::done;
     }
 
 private:
     Task& task_;
+    Pool& pool_;
     std::unique_ptr<Split> split_;
+    // The task runs one kernel at a time, so all that are pending can share one.
+    std::weak_ptr<Scratch> latest_;
 };
 
 }  // namespace srt::cpu
