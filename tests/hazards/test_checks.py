@@ -8,6 +8,7 @@ from importlib import metadata
 
 import pytest
 
+from tools import suite
 from tools.gpucheck import __main__ as check
 from tools.gpucheck import machine, plan, report, steps
 from tools.gpucheck.steps import Step, run_all
@@ -137,3 +138,11 @@ def test_whatever_was_never_executed_is_named(project):
     assert unused.unused("\n".join(lines), project) == []
     for line, named in lines.items():
         assert unused.unused("\n".join(lines.keys() - {line}), project) == [named]
+
+
+def test_the_suite_reports_every_part_although_there_are_more_than_cores(capfd):
+    def part(status):
+        return [sys.executable, "-Sc", f"print('said', {status}); raise SystemExit({status})"]
+
+    assert suite.run_parts({"a": part(0), "b": part(1), "c": part(2)}) == [0, 1, 2]
+    assert capfd.readouterr().out.endswith("== b\nsaid 1\n== c\nsaid 2\n")
