@@ -112,9 +112,8 @@ class Kernel:
             return
         key = (self, *geometry)
         if not (plan := device._plans.get(key)):
-            spec = dataclasses.replace(
-                self._spec, grid=geometry[0], block=geometry[1], shared=geometry[2]
-            )
+            grid, block, shared = geometry
+            spec = dataclasses.replace(self._spec, grid=grid, block=block, shared=shared)
             plan = KernelPlan(name, device, spec).remember(key)
         words = [x._region.address if isinstance(x, Tensor) else x for x in values]
         access = [(self._parameters[at].access, x._region) for at, x in tensors.items()]

@@ -41,9 +41,8 @@ class _Load(Signal):
         self._device = device
         # Each waiter checks its own geometry against the function.
         self._spec = dataclasses.replace(spec, grid=(1, 1, 1), block=(1, 1, 1), shared=0)
-        self._waiters: list[
-            None
-        ] = []  # a counter that needs no lock, which a finaliser may not take
+        # A counter that needs no lock, since `join` can end in a finaliser.
+        self._waiters: list[None] = []
         self._last_wanted = math.inf
         _first_turns.submit(partial(self._take_turn, _first_turns, FIRST_TURN))
 

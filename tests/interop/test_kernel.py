@@ -353,6 +353,20 @@ async def test_a_new_kernel_reads_its_headers_anew_and_an_old_one_keeps_its_code
 
 
 @pytest.mark.gpu
+async def test_a_loop_does_not_reuse_the_graph_of_an_earlier_header(gpu, tmp_path):
+    source = f'#include "{tmp_path}/value.h"\n'
+    source += "__global__ void f(int* y, bool* going) { *y = VALUE; *going = false; }"
+    y, going = srt.empty((), "int32"), srt.empty((), bool)
+    for value in 1, 2:
+        (tmp_path / "value.h").write_text(f"#define VALUE {value}")
+        with srt.capture() as body:
+            Kernel(source, "f", [Out("int32"), Out(bool)])(y, going, **ONE)
+        srt.copy(True, out=going)
+        await srt.While(going, body, resolve="device").run()
+        assert await y.item() == value
+
+
+@pytest.mark.gpu
 async def test_kernels_with_unchanged_headers_share_their_loaded_code(gpu, tmp_path):
     (tmp_path / "count.h").write_text("__device__ int count;")
     source = f'#include "{tmp_path}/count.h"\n__global__ void f(int* y) {{ *y = ++count; }}'

@@ -73,9 +73,8 @@ class OwnKernels:
         source, architecture = own_sources.translation_unit(spec), self._gpu.architecture()
         try:
             if not spec.reading:
-                return self._load(
-                    source, compiler.cached_entry_point(source, architecture, give_up)
-                )
+                code = compiler.cached_entry_point(source, architecture, give_up)
+                return self._load(source, code)
             built = _code.setdefault(spec.reading, {})
             code = built.get(architecture) or built.setdefault(
                 architecture, compiler.entry_point(source, architecture, give_up)
