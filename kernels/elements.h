@@ -191,12 +191,17 @@ template <bool NanOnTop, class T> SRT_INLINE T from_rank(SignedBits<T> place) {
 }
 
 // Choosing both ways round gives two different answers only for zeros of either sign and for NaN.
-// Or-ing those keeps the minus sign, and keeps a NaN a NaN.
+// Or-ing those keeps the minus sign, and keeps a NaN a NaN. A GPU gets the same bits in fewer
+// instructions if it leaves all other float32 pairs to its own minimum and maximum.
 template <class T> SRT_INLINE T minimum(T a, T b) {
     if constexpr (is_same<T, boolean>) {
         return boolean(truth(a) & truth(b));
     } else if constexpr (is_half<T>) {
         return from_rank<false, T>(minimum(rank<false>(a), rank<false>(b)));
+#ifdef __CUDA_ARCH__
+    } else if constexpr (is_same<T, float>) {
+        return a < b || a > b ? fminf(a, b) : from_bits<T>(to_bits(a) | to_bits(b));
+#endif
     } else if constexpr (is_float<T>) {
         return from_bits<T>(to_bits(a < b ? a : b) | to_bits(b < a ? b : a));
     } else {
@@ -209,6 +214,14 @@ template <class T> SRT_INLINE T maximum(T a, T b) {
         return boolean(truth(a) | truth(b));
     } else if constexpr (is_half<T>) {
         return from_rank<true, T>(maximum(rank<true>(a), rank<true>(b)));
+#ifdef __CUDA_ARCH__
+    } else if constexpr (is_same<T, float>) {
+        uint32 tied;  // The majority of the three words: the rule below, in one instruction.
+        asm("lop3.b32 %0, %1, %2, 0x7fffffff, 0xe8;"
+            : "=r"(tied)
+            : "r"(to_bits(a)), "r"(to_bits(b)));
+        return a < b || a > b ? fmaxf(a, b) : from_bits<T>(tied);
+#endif
     } else if constexpr (is_float<T>) {
         const Bits<T> one = to_bits(a > b ? a : b), other = to_bits(b > a ? b : a);
         return from_bits<T>((one & other) | ((one | other) & magnitude_bits<T>));

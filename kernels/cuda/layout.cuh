@@ -6,9 +6,20 @@
 
 namespace srt {
 
-template <int Operands> struct Axis {
+// A size, and what it takes to divide by it, for which a GPU has no instruction.
+struct Divisor {
     uint64 size;
-    uint64 multiplier, shift;  // Together they divide by `size`, for which a GPU has no instruction.
+    uint64 multiplier, shift;
+
+    // Divide a number below 2^63 in place, and return the remainder.
+    __device__ __forceinline__ uint64 split(uint64& number) const {
+        const uint64 whole = number;
+        number = (__umul64hi(whole, multiplier) + whole) >> shift;
+        return whole - number * size;
+    }
+};
+
+template <int Operands> struct Axis : Divisor {
     int64 strides[Operands];
 };
 
@@ -17,24 +28,18 @@ template <int Operands, int Capacity> struct Layout {
     uint64 rank;
     Axis<Operands> axes[Capacity];  // Innermost first.
 
-    // Move each operand's place from element 0 to element `index`, which is below 2^63.
-    __device__ __forceinline__ void advance(uint64 (&places)[Operands], uint64 index) const {
-        if (rank == 1) return step(places, axes[0], index);
-#pragma unroll 1
-        for (uint32 at = 0; at < uint32(rank); ++at) {
-            const Axis<Operands>& axis = axes[at];
-            const uint64 outer = (__umul64hi(index, axis.multiplier) + index) >> axis.shift;
-            step(places, axis, index - outer * axis.size);
-            index = outer;
-        }
-    }
-
-  private:
-    SRT_INLINE void step(uint64 (&places)[Operands], const Axis<Operands>& axis, uint64 count) {
+    // Move the places of the operands from `first` on, from element 0 to element `index`.
+    template <int Count>
+    __device__ __forceinline__ void advance(uint64 (&places)[Count], uint64 index,
+                                            uint32 first = 0) const {
+        const auto step = [&](const Axis<Operands>& axis, uint64 count) {
 #pragma unroll
-        for (int operand = 0; operand < Operands; ++operand) {
-            places[operand] += count * axis.strides[operand];
-        }
+            for (int at = 0; at < Count; ++at) places[at] += count * axis.strides[first + at];
+        };
+        const uint32 outermost = rank - 1;
+#pragma unroll 1
+        for (uint32 at = 0; at < outermost; ++at) step(axes[at], axes[at].split(index));
+        step(axes[outermost], index);
     }
 };
 

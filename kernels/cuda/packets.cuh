@@ -62,7 +62,6 @@ template <class T, int Lanes> struct Packet {
 
     // The elements are `stride` bytes apart, at any address.
     SRT_INLINE Packet gather(uint64 address, int64 stride) {
-        if (stride == sizeof(T) && address % bytes == 0) return load(address);
         return of([&](int lane) { return *global<T>(address + lane * stride); });
     }
 

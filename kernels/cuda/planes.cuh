@@ -28,7 +28,7 @@ template <class T> SRT_INLINE void pack(const PlaneArguments& arguments) {
         for (int first = 0; first < 8; first += lanes) {
             const uint64 address = arguments.source + (byte * 8 + first) * sizeof(T);
             const Values values =
-                left >= 8 ? Values::gather(address, sizeof(T)) : Values::of([&](int lane) {
+                left >= 8 && address % 16 == 0 ? Values::load(address) : Values::of([&](int lane) {
                     return first + lane < left ? global<T>(address)[lane] : T(0);
                 });
 #pragma unroll

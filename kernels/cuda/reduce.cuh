@@ -43,26 +43,61 @@ SRT_INLINE void write(MinMax<T> total, const uint64* places, uint64) {
     *global<Result>(places[2]) = total.high.result();
 }
 
-// Return the total of every `step`th group from `first` on, for the result whose input is at `base`.
+// Return the total of every `step`th group from `first` on, of the input that starts at `base`.
+// A thread fetches up to four whole groups before it looks at any, and then takes them in order.
 template <class T, class Total, class Arguments>
 SRT_INLINE Total accumulate(const Arguments& arguments, uint64 base, uint64 first, uint64 step) {
-    constexpr int lanes = 16 / sizeof(T);
+    constexpr int lanes = 16 / sizeof(T), together = 4;
+    using Group = Packet<T, lanes>;
+    const int64 stride = arguments.row_stride;
     Total total;
 #pragma unroll 1
-    for (uint64 group = first; group < arguments.groups; group += step) {
-        uint64 places[2] = {base, 0};
-        arguments.reduced.advance(places, group);
-        const uint64 left = arguments.row_size - places[1];
-        if (left >= lanes) {
-            const auto values = Packet<T, lanes>::gather(places[0], arguments.row_stride);
+    for (uint64 group = first; group < arguments.groups;) {
+        uint64 addresses[together] = {};
+        uint64 left;
+        uint32 whole = 0, scattered = stride != sizeof(T);
 #pragma unroll
-            for (int lane = 0; lane < lanes; ++lane) total.take(values[lane]);
-        } else {
+        for (int at = 0; at < together; ++at) {
+            if (group + at * step >= arguments.groups) break;
+            uint64 places[2] = {base, 0};
+            arguments.reduced.advance(places, group + at * step);
+            addresses[at] = places[0];
+            left = arguments.row_size - places[1];
+            if (left < lanes) break;
+            scattered |= places[0] % 16;
+            ++whole;
+        }
+        if (!whole) {
 #pragma unroll 1
             for (uint32 lane = 0; lane < uint32(left); ++lane) {
-                total.take(*global<T>(places[0] + lane * arguments.row_stride));
+                total.take(*global<T>(addresses[0] + lane * stride));
+            }
+            group += step;
+            continue;
+        }
+
+        Group groups[together];
+        if (scattered) {
+            // Each element takes a load and a register, and sixteen of those are enough.
+            constexpr int most = lanes <= 4 ? together : 16 / lanes;
+            whole = minimum(whole, uint32(most));
+#pragma unroll
+            for (int at = 0; at < most; ++at) {
+                groups[at] = Group::gather(at < whole ? addresses[at] : addresses[0], stride);
+            }
+        } else {
+#pragma unroll
+            for (int at = 0; at < together; ++at) {
+                if (at < whole) groups[at] = Group::load(addresses[at]);
             }
         }
+#pragma unroll
+        for (int at = 0; at < together; ++at) {
+            if (at == whole) break;
+#pragma unroll
+            for (int lane = 0; lane < lanes; ++lane) total.take(groups[at][lane]);
+        }
+        group += whole * step;
     }
     return total;
 }

@@ -8,6 +8,7 @@
 namespace srt {
 
 // A total starts empty. It can `take` an element, `merge` another total, and give its `result`.
+// `from_above` returns the total of the thread that is so many lanes further on in the warp.
 
 template <class T, bool Highest> struct Extreme {
     // Floats are compared as integer ranks, which makes each step one instruction.
@@ -23,6 +24,9 @@ template <class T, bool Highest> struct Extreme {
     template <class From> __device__ void take(From x) { merge({key(cast<T>(x))}); }
     __device__ void merge(Extreme other) {
         best = Highest ? maximum(best, other.best) : minimum(best, other.best);
+    }
+    __device__ Extreme from_above(uint32 by) const {
+        return {Key(__shfl_down_sync(~0u, best, by))};
     }
     __device__ T result() const {
         if constexpr (is_float<T>) return from_rank<Highest, T>(best);
@@ -46,6 +50,7 @@ template <class T> struct Sum {
 
     template <class From> __device__ void take(From x) { sum = add(sum, cast<T>(x)); }
     __device__ void merge(Sum other) { sum = add(sum, other.sum); }
+    __device__ Sum from_above(uint32 by) const { return {T(__shfl_down_sync(~0u, sum, by))}; }
     __device__ T result() const { return sum; }
 };
 
@@ -73,6 +78,22 @@ struct Team {
         return words;
     }
 };
+
+// Return the whole block's total to thread 0. This is quicker than a team, but takes another order,
+// so it is no use for a float sum. Every thread of the block must call this.
+template <class Total> SRT_INLINE Total merged_in_any_order(Total total) {
+    constexpr uint32 warp = 32, warps = block_size / warp;
+    __shared__ uint64 words[warps];
+    Total* const totals = reinterpret_cast<Total*>(words);
+#pragma unroll
+    for (uint32 half = warp / 2; half; half /= 2) total.merge(total.from_above(half));
+    if (threadIdx.x % warp == 0) totals[threadIdx.x / warp] = total;
+    __syncthreads();
+#pragma unroll 1
+    for (uint32 at = 1; threadIdx.x == 0 && at < warps; ++at) total.merge(totals[at]);
+    __syncthreads();  // The next call writes to the words again.
+    return total;
+}
 
 // Memory through which blocks pass on their totals. It belongs to a queue or an executable graph,
 // whose kernels run one at a time.

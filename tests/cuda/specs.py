@@ -22,6 +22,29 @@ def dense(count, inputs, steps=(), stores=None, folds=()):
     )
 
 
+def draining(rows, columns, dtype):
+    """The fused kernel of examples/fill_sinks.py, for a terrain of that size."""
+    size = dtype.itemsize
+    water, inner = (columns * size, size), ((columns - 2) * size, size)
+    return Map(
+        (rows - 2, columns - 2),
+        (*[Input(dtype, water)] * 5, Input(dtype, inner)),
+        (
+            Step("minimum", (0, 1, 2, 3, 4), dtype),
+            Step("maximum", (5, 6), dtype),
+            Step("less", (7, 0), BOOL),
+        ),
+        (Store(7, inner), Fold(8, "any", BOOL)),
+    )
+
+
+def transposing(rows, columns, dtype):
+    """A copy that makes a transposed array contiguous."""
+    size = dtype.itemsize
+    source, target = Input(dtype, (size, rows * size)), Store(0, (columns * size, size))
+    return Map((rows, columns), (source,), (), (target,))
+
+
 def operators(dtype):
     """A step for each operator that takes the dtype, over three inputs."""
     steps = [Step("maximum", (0, 1, 2), dtype), Step("minimum", (0, 1), dtype)]

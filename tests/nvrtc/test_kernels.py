@@ -73,6 +73,13 @@ def test_the_most_operands_do_not_spill(dtype):
     ptx(specs.dense(1000, [dtype] * 33, gradients))
 
 
+def test_transposed_inputs_of_every_size_have_tiles_in_shared_memory():
+    inputs = [specs.transposing(99, 70, d).inputs[0] for d in (UINT8, FLOAT16, FLOAT32, FLOAT64)]
+    spec = Map((99, 70), tuple(inputs), (), tuple(Store(at, (560, 8)) for at in range(4)))
+    assert set(re.findall(r"st\.shared\.\D(\d+)", ptx(spec))) == {"8", "16", "32", "64"}
+    assert plans.plan(spec, 132).shared >= 32 * 32 * (1 + 2 + 4 + 8)
+
+
 def test_the_most_dimensions():
     shape, strides = (2,) * MAX_DIMS, tuple(4 << axis for axis in range(MAX_DIMS))
     ptx(Map(shape, (Input(FLOAT32, strides),), (), (Store(0, strides[::-1]),)))
@@ -84,6 +91,7 @@ def test_each_template_builds_for_old_and_new_gpus(architecture):
     for spec in (
         specs.dense(1000, [FLOAT16] * 3, specs.operators(FLOAT16), folds=specs.folds(FLOAT16)),
         specs.dense(1000, [dtypes.BFLOAT16], specs.casts(dtypes.BFLOAT16)),
+        specs.transposing(100, 100, FLOAT32),
         specs.reduction("minmax", FLOAT64, (1000,), (8,), (0,)),
         Pack(FLOAT32, 1000, 4, False),
         Unpack(1000, 4, False),
@@ -101,6 +109,8 @@ def test_shapes_strides_and_scalars_share_one_source():
     assert source_of(strided) == source_of(specs.dense(2**33, [FLOAT32] * 2, step))
     rows, columns = (specs.reduction("sum", FLOAT32, (7, 900), (3600, 4), (a,)) for a in (0, 1))
     assert source_of(rows) == source_of(columns)
+    tiny, large = (specs.transposing(side, side + 1, FLOAT32) for side in (2, 2**17))
+    assert source_of(tiny) == source_of(large)
 
 
 @pytest.mark.parametrize(

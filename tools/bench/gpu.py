@@ -27,6 +27,7 @@ CALLS, AWAITS, ROUNDS = (20, 5, 10) if SMALL else (5_000, 300, 5_000)
 REPEATS, PASSES = (1, 1) if SMALL else (7, 20)
 NBYTES = 256 << 10 if SMALL else 256 << 20
 """The size of a large array: several times any GPU's cache."""
+COLUMNS = 256 if SMALL else 8192
 
 DRIVER = "the bare driver"
 
@@ -96,9 +97,11 @@ def against(whole: Race, peer: str, target: float | None) -> Row:
     return Race(whole.name, {who: whole.samples[who] for who in (OURS, peer)}, target)
 
 
-def share_of_bandwidth(name: str, seconds: float, nbytes: int, bandwidth: float) -> Figure:
+def share_of_bandwidth(
+    name: str, seconds: float, nbytes: float, bandwidth: float, target: float | None = 90
+) -> Figure:
     unit = f"% of the driver's {bandwidth / 1e9:.0f} GB/s"
-    return Figure(name, 100 * nbytes / seconds / bandwidth, unit, at_least=90)
+    return Figure(name, 100 * nbytes / seconds / bandwidth, unit, at_least=target)
 
 
 def launches(driver: Driver, peers: dict[str, Library]) -> Iterator[Row]:
@@ -229,7 +232,9 @@ def kernels_of(dtype: np.dtype, bandwidth: float, peers: dict[str, Library]) -> 
     def ends(x: object) -> object:
         return x[-len(tile) :] if x.shape else x  # Downloading it all would take too long.
 
-    def measure(name: str, moved: int, ours: Callable, other: Callable) -> Iterator[Row]:
+    def measure(
+        name: str, moved: float, ours: Callable, other: Callable, target: float | None = 90
+    ) -> Iterator[Row]:
         def contender(enqueue: Callable, finish: Callable, get: Callable) -> Contender:
             return timed(enqueue, finish, lambda all_: [get(ends(x)) for x in all_], PASSES)
 
@@ -243,7 +248,7 @@ def kernels_of(dtype: np.dtype, bandwidth: float, peers: dict[str, Library]) -> 
             seconds = whole.medians[OURS]
         else:
             seconds = median_seconds(contenders[OURS]) / PASSES
-        yield share_of_bandwidth(name, seconds, moved * NBYTES, bandwidth)
+        yield share_of_bandwidth(name, seconds, moved * NBYTES, bandwidth, target)
 
     def copy(peer: Library, xs: list, out: object) -> list:
         peer.copy(out, xs[0])
@@ -260,6 +265,42 @@ def kernels_of(dtype: np.dtype, bandwidth: float, peers: dict[str, Library]) -> 
     yield from measure(
         "minmax", 1, lambda: srt.minmax(xs[0]), lambda peer, xs, _: peer.minmax(xs[0])
     )
+
+    def grid(x: object) -> object:
+        return x.reshape(-1, COLUMNS)
+
+    def shifted(maximum: Callable, xs: list, out: object) -> list:
+        maximum(grid(xs[0])[1:, 1:], grid(xs[1])[:-1, :-1], out=grid(out)[1:, :-1])
+        return [out]
+
+    def strided(copy: Callable, xs: list, out: object) -> list:
+        copy(out[count // 2 :], xs[0][::2])
+        return [out]
+
+    def transposing(copy: Callable, xs: list, out: object) -> list:
+        x = grid(xs[0])
+        copy(out.reshape(COLUMNS, -1), x.transpose() if isinstance(x, srt.Tensor) else x.T)
+        return [out]
+
+    def our_copy(out: object, x: object) -> None:
+        srt.copy(x, out=out)
+
+    yield from measure(
+        "Shifted maximum",
+        3 * (1 - 1 / COLUMNS) * (1 - COLUMNS / count),
+        lambda: shifted(srt.maximum, xs, out),
+        lambda peer, xs, out: shifted(peer.module.maximum, xs, out),
+        target=None,
+    )
+    # Memory is read in whole sectors, so the elements that a stride skips count too.
+    for name, moved, work in ("Strided", 1.5, strided), ("Transposing", 2, transposing):
+        yield from measure(
+            f"{name} copy",
+            moved,
+            functools.partial(work, our_copy, xs, out),
+            lambda peer, xs, out, work=work: work(peer.copy, xs, out),
+            target=None,
+        )
 
 
 def transfers(driver: Driver, peers: dict[str, Library]) -> Iterator[Row]:

@@ -1,7 +1,7 @@
 """The few lines of CUDA C++ that fit a template in kernels/cuda/ to one class of specs.
 
-A class is the operators and dtypes. Sizes, strides and which inputs are scalars stay out of the
-source, so that one cubin serves them all.
+A class is the operators, the dtypes and whether any input is transposed. Sizes, strides and which
+inputs are scalars stay out of the source, so that one cubin serves them all.
 """
 
 import functools
@@ -14,6 +14,7 @@ CONTROL = Source("control", '#include "cuda/control.cuh"\n')
 
 _USUAL_RANK = 4
 _MOST_WIDE_INPUTS = 32
+_MOST_WALKING_OPERANDS = 16
 
 _KERNEL = """\
 #include "cuda/{header}.cuh"
@@ -47,6 +48,16 @@ def lanes(spec: Map) -> int:
     return (16 if len(spec.inputs) <= _MOST_WIDE_INPUTS else 8) // widest
 
 
+def most_packets(spec: Map) -> int:
+    """Return the length of a walk in packets. Walking keeps two registers for each operand."""
+    return 8 if len(spec.inputs) + len(spec.outputs) <= _MOST_WALKING_OPERANDS else 1
+
+
+def together(spec: Map) -> int:
+    """Return how many single elements a thread handles at once, to have enough loads in flight."""
+    return 4 if len(spec.inputs) <= 8 else 2 if len(spec.inputs) <= 16 else 1
+
+
 @functools.cache
 def _type(dtype: DType) -> str:
     return "boolean" if dtype == BOOL else dtype.name
@@ -68,7 +79,7 @@ def _step(step: Step) -> str:
     return f"{function}({', '.join(f'v{value}[i]' for value in step.values)})"
 
 
-def for_map(spec: Map) -> Source:
+def for_map(spec: Map, *, transposed: bool) -> Source:
     """Return the source of an elementwise kernel, which has the source's name."""
     count = len(spec.inputs)
     steps = [
@@ -76,7 +87,7 @@ def for_map(spec: Map) -> Source:
         for value, operand in enumerate(spec.inputs)
     ]
     steps += [
-        f"const auto v{value} = each(at, [&](int i) {{ return {_step(step)}; }});"
+        f"const auto v{value} = at.each([&](int i) {{ return {_step(step)}; }});"
         for value, step in enumerate(spec.steps, count)
     ]
     folds = []
@@ -87,18 +98,21 @@ def for_map(spec: Map) -> Source:
             fold = f"Fold<{_total(output.op, output.dtype)}>"
             folds.append(f"{fold}{{{operand}}}")
             parameters += f", {fold}& fold{operand}"
-            steps.append(f"fold{operand}.take({value});")
+            steps.append(f"fold{operand}.take(at, {value});")
             continue
         if output.value < count and spec.dtype_of(output.value) == BOOL:
-            value = f"each(at, [&](int i) {{ return cast<boolean>({value}[i]); }})"  # to 0 or 1
-        steps.append(f"store(at, {operand}, {value});")
+            value = f"at.each([&](int i) {{ return cast<boolean>({value}[i]); }})"  # to 0 or 1
+        steps.append(f"at.store({operand}, {value});")
 
     ops: list[str] = list(dict.fromkeys(step.op for step in spec.steps))
+    arguments = ", ".join(["arguments", "Steps{}", *folds])
+    tile_sizes = sum({operand.dtype.itemsize for operand in spec.inputs}) if transposed else 0
+    options = lanes(spec), most_packets(spec), together(spec), tile_sizes
     return _source(
         "map",
         "_".join([*(ops[:4] or ["copy"]), _type(spec.inputs[0].dtype)]),
-        f"MapArguments<{count + len(spec.outputs)}, {capacity(len(spec.shape))}>",
-        f"map<{lanes(spec)}>({', '.join(['arguments', 'Steps{}', *folds])});",
+        f"MapArguments<{count}, {count + len(spec.outputs)}, {capacity(len(spec.shape))}>",
+        f"map<{', '.join(map(str, options))}>({arguments});",
         _STEPS.format(parameters=parameters, steps="\n        ".join(steps)),
     )
 

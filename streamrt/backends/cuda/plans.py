@@ -3,26 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, assert_never
+from typing import assert_never
 
-from streamrt._model.specs import Fold, Map, Pack, Reduce, Store, Unpack
-from streamrt.backends.cuda import codegen
+from streamrt._model.specs import Fold, Map, Pack, Reduce, Unpack
+from streamrt.backends.cuda import codegen, walks
 from streamrt.backends.cuda.compiler import Source
+from streamrt.backends.cuda.geometry import BLOCK, BLOCKS_PER_PROCESSOR, Axis, ceil, layout
 from streamrt.backends.cuda.memory import power_of_two
 
-# These three restate block_size and Scratch in kernels/cuda/.
-BLOCK = 256
+# These restate Scratch in kernels/cuda/totals.cuh.
 COUNTERS = 1024
 COUNTER_BYTES = 4 * COUNTERS
 
-_BLOCKS_PER_PROCESSOR = 32
-"""Several times what fits at once, so that little of the GPU idles while the last blocks run."""
-
 _LENGTHY_BYTES = 16 << 20
 _GROUPS_PER_THREAD = 4
-
-_Axis: TypeAlias = tuple[int, Sequence[int]]
-"""A size, and the stride of each operand."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,62 +55,26 @@ def plan(spec: Map | Reduce | Pack | Unpack, processors: int) -> Plan:
             assert_never(spec)
 
 
-def _ceil(top: int, bottom: int) -> int:
-    return -(-top // bottom)
-
-
-def _layout(axes: Sequence[_Axis], capacity: int) -> list[int]:
-    """Return the slots of a Layout, for axes that come innermost first."""
-    slots = [len(axes)]
-    for size, strides in axes:
-        # Division by an invariant integer, after Granlund and Montgomery.
-        shift = (size - 1).bit_length()
-        slots += [size, (((1 << shift) - size) << 64) // size + 1, shift, *strides]
-    return slots + [0] * ((len(slots) - 1) // len(axes) * (capacity - len(axes)))
-
-
 def _map(spec: Map, processors: int) -> Plan:
-    still = (0,) * len(spec.shape)
-    operands = [(i.dtype.itemsize, i.strides or still) for i in spec.inputs] + [
-        (spec.dtype_of(o.value).itemsize, o.strides if isinstance(o, Store) else still)
-        for o in spec.outputs
-    ]
-    count, lanes = math.prod(spec.shape), codegen.lanes(spec)
-
-    # Packets lie along the innermost axis. Each operand is dense there, or stands still.
-    packable = (len(spec.shape) == 1 or spec.shape[-1] % lanes == 0) and all(
-        strides[-1] == 0
-        or (strides[-1] == size and not any(outer % (size * lanes) for outer in strides[:-1]))
-        for size, strides in operands
-    )
-    packets = count // lanes if packable else 0
-    alignments = [size * lanes - 1 if strides[-1] else 0 for size, strides in operands]
-    scalars = sum(1 << at for at, operand in enumerate(spec.inputs) if operand.strides is None)
-    axes = [
-        (spec.shape[axis], [strides[axis] for _, strides in operands])
-        for axis in reversed(range(len(spec.shape)))
-    ]
-
-    # Addresses may yet rule packets out, so use every multiprocessor that single elements would.
-    blocks = max(_ceil(packets or count, BLOCK), min(_ceil(count, BLOCK), processors))
-    blocks = min(blocks, processors * _BLOCKS_PER_PROCESSOR)
+    division = walks.divide(spec, processors)
+    source = codegen.for_map(spec, transposed=division.transposed)
+    blocks = division.blocks
     folds = sum(isinstance(output, Fold) for output in spec.outputs)
-    source = codegen.for_map(spec)
-    layout = _layout(axes, codegen.capacity(len(axes)))
     return Plan(
         source,
         source.name,
-        words=len(operands),
+        words=len(spec.inputs) + len(spec.outputs),
         grid=(blocks, 1, 1),
-        constants=(count, packets, scalars, *alignments, *layout),
+        shared=division.shared,
+        constants=division.slots,
         scratch=COUNTER_BYTES + 8 * folds * blocks if folds and blocks > 1 else 0,
-        lengthy=count * sum(size for size, _ in operands) > _LENGTHY_BYTES,
+        lengthy=math.prod(spec.shape) * sum(walks.element_sizes(spec)) > _LENGTHY_BYTES,
     )
 
 
-def _nearest_first(sizes: Sequence[int], *strides: Sequence[int]) -> list[_Axis]:
+def _nearest_first(sizes: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
     """Order axes so that neighbouring threads read neighbouring memory of the first operand."""
-    axes: list[_Axis] = [(size, steps) for size, *steps in zip(sizes, *strides, strict=True)]
+    axes: list[Axis] = [(size, steps) for size, *steps in zip(sizes, *strides, strict=True)]
     axes.sort(key=lambda axis: (axis[0] == 1, abs(axis[1][0])))
     return axes or [(1, [0] * len(strides))]
 
@@ -127,16 +85,16 @@ def _reduce(spec: Reduce, processors: int) -> Plan:
     reduced = _nearest_first([max(size, 1) for size in spec.reduced], spec.reduced_strides)
     (row_size, (row_stride,)), *outer = reduced
     lanes = 16 // spec.dtype.itemsize
-    groups = elements // row_size * _ceil(row_size, lanes)
-    grouped: list[_Axis] = [(_ceil(row_size, lanes), (row_stride * lanes, lanes))]
+    groups = elements // row_size * ceil(row_size, lanes)
+    grouped: list[Axis] = [(ceil(row_size, lanes), (row_stride * lanes, lanes))]
     grouped += [(size, (stride, 0)) for size, (stride,) in outer]
 
     # Where results lie closer together than the elements of one, a warp spreads over results.
     across = results > 1 and abs(kept[0][1][0]) < abs(row_stride)
     largest_team = BLOCK // min(power_of_two(results), 32) if across else BLOCK
-    team = min(power_of_two(_ceil(groups, _GROUPS_PER_THREAD)), largest_team)
-    tiles = _ceil(results, BLOCK // team)
-    most = processors * _BLOCKS_PER_PROCESSOR
+    team = min(power_of_two(ceil(groups, _GROUPS_PER_THREAD)), largest_team)
+    tiles = ceil(results, BLOCK // team)
+    most = processors * BLOCKS_PER_PROCESSOR
     shares = min(most // 2 // tiles, groups // (team * _GROUPS_PER_THREAD))
     shares = max(shares, 1) if tiles <= COUNTERS else 1
 
@@ -151,8 +109,8 @@ def _reduce(spec: Reduce, processors: int) -> Plan:
         constants=(
             *(results, elements, groups, row_size, row_stride),
             *(team, BLOCK // team if across else 1),
-            *_layout(kept, capacity),
-            *_layout(grouped, capacity),
+            *layout(kept, capacity),
+            *layout(grouped, capacity),
         ),
         scratch=COUNTER_BYTES + 8 * outputs * results * shares if shares > 1 else 0,
         lengthy=results * max(elements, 1) * spec.dtype.itemsize > _LENGTHY_BYTES,
@@ -165,7 +123,7 @@ def _planes(spec: Pack | Unpack, processors: int) -> Plan:
         source,
         source.name,
         words=4,
-        grid=(min(_ceil(spec.count, 8 * BLOCK), processors * _BLOCKS_PER_PROCESSOR), 1, 1),
+        grid=(min(ceil(spec.count, 8 * BLOCK), processors * BLOCKS_PER_PROCESSOR), 1, 1),
         constants=(spec.count, spec.precision, spec.signed),
         lengthy=8 * spec.count > _LENGTHY_BYTES,
     )
