@@ -3,7 +3,8 @@
 // The graph is one WHILE node around a conditional node for each *segment*, a straight run of
 // kernels. Which segment comes next is decided by a small table of instructions, read by one thread
 // at the end of every segment. All that says how far a run has come is in that table, so a run can
-// leave the graph at the start of any loop's round, and a new launch takes it up again.
+// leave the graph at the start of any loop's round, and a new launch takes it up again. A launch
+// after the end of the program finds the table at an `end`, and runs no segment.
 //
 // A handle is a parameter of the kernel that sets it, and that kernel comes directly before the
 // handle's node or last in its WHILE body. NVIDIA documents no other arrangement.
@@ -36,7 +37,7 @@ struct Instruction {
 
 struct Table {
     uint64 serial;    // The run is to stop when the stop word holds this.
-    uint64 slice;     // The nanoseconds that one launch may take.
+    uint64 launches;  // How many there have been.
     uint64 deadline;
     uint64 position;  // Of the instruction that was reached last.
 
@@ -49,9 +50,15 @@ struct Table {
     }
 };
 
+// What the host may change while a run is under way.
+struct Orders {
+    uint64 stop;
+    uint64 slice;  // The nanoseconds that one launch may take.
+};
+
 struct ControlArguments {
-    uint64 stop, host_table;  // In mapped host memory.
-    uint64 table;             // A copy in device memory, for the length of a launch.
+    uint64 orders, host_table;  // In mapped host memory.
+    uint64 table;               // A copy in device memory, for the length of a launch.
     uint64 instructions;
     uint64 scratch;
     uint64 handle;   // The one that this kernel sets.
@@ -73,7 +80,7 @@ SRT_INLINE uint64 now() {
 // A launch that has just `opened` passes its first round whatever the time, so it gets somewhere.
 SRT_INLINE Table& steer(const ControlArguments& arguments, bool opened) {
     // This read crosses the bus. Starting it first lets the others overlap it.
-    const uint64 stop = *global<volatile uint64>(arguments.stop);
+    const uint64 stop = global<volatile Orders>(arguments.orders)->stop;
     Table& table = *global<Table>(arguments.table);
     uint64 position = table.position;
     if (!opened) position = table[position].exits[0];
@@ -83,7 +90,10 @@ SRT_INLINE Table& steer(const ControlArguments& arguments, bool opened) {
         bool exit;
         if (instruction.op == Op::test) {
             exit = !*global<volatile uint8>(instruction.value);
-            if (!exit && instruction.rounds == instruction.limit) break;
+            if (!exit && instruction.rounds == instruction.limit) {
+                instruction.op = Op::end;  // Or a launch that is queued already would test again.
+                break;
+            }
             instruction.rounds = exit ? 0 : instruction.rounds + 1;
         } else if (instruction.op == Op::round || instruction.op == Op::peek) {
             exit = stop == table.serial;
@@ -113,6 +123,7 @@ SRT_INLINE void copy_table(uint64 target, uint64 source, uint64 instructions) {
 
 extern "C" __global__ void open_launch(const srt::ControlArguments arguments) {
     using namespace srt;
+    const uint64 slice = threadIdx.x ? 0 : global<volatile Orders>(arguments.orders)->slice;
     copy_table(arguments.table, arguments.host_table, arguments.instructions);
 #pragma unroll 1
     for (uint32 counter = threadIdx.x; counter < Scratch::counters; counter += blockDim.x) {
@@ -121,7 +132,8 @@ extern "C" __global__ void open_launch(const srt::ControlArguments arguments) {
     __syncthreads();
     if (threadIdx.x != 0) return;
     Table& table = *global<Table>(arguments.table);
-    table.deadline = now() + table.slice;
+    ++table.launches;
+    table.deadline = now() + slice;
     cudaGraphSetConditional(arguments.handle, steer(arguments, true).goes_on());
 }
 

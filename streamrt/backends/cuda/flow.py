@@ -15,7 +15,7 @@ from streamrt.backends.cuda.modules import Kernel
 from streamrt.backends.cuda.plans import COUNTER_BYTES
 
 # The layout of Table and Instruction, in 64-bit words.
-_HEADER, _POSITION = 4, 3
+_HEADER, _LAUNCHES, _POSITION = 4, 1, 3
 _INSTRUCTION, _TAKEN = 8, 6
 _UNLIMITED = 2**64 - 1
 
@@ -132,19 +132,25 @@ class Flow:
         start.exits, test.exits = (first, self._end(on_stop)), (body, then)
         return at_start
 
-    def table(self, serial: int, nanoseconds: int) -> list[int]:
+    def table(self, serial: int) -> list[int]:
         """Return the table for a new run."""
         values = {segment.position: number for number, segment in enumerate(self.segments)}
-        words = [serial, nanoseconds, 0, self._start]
+        words = [serial, 0, 0, self._start]
         for position, step in enumerate(self._code):
             words += [step.op, values.get(position, step.value), step.limit, 0, *step.exits, 0, 0]
         return words
 
-    def outcome(self, table: Sequence[int]) -> Outcome | None:
-        """Read the table that a launch left, and return None if the run is to go on."""
+    def launches_over(self, table: Sequence[int]) -> int:
+        """Return how many launches have left a table. Another may be running."""
+        return table[_LAUNCHES]
+
+    def goes_on(self, table: Sequence[int]) -> bool:
+        """Tell whether the last launch to leave a table ran out of time. Another may be running."""
+        return self._code[table[_POSITION]].op is _Op.ROUND
+
+    def outcome(self, table: Sequence[int]) -> Outcome:
+        """Read the table of a run that has ended, and of which no launch is running."""
         last = self._code[table[_POSITION]]
-        if last.op is _Op.ROUND:
-            return None
         entries = [0] * self._blocks
         for position, step in enumerate(self._code):
             for word, block in enumerate(step.enters, _HEADER + _INSTRUCTION * position + _TAKEN):

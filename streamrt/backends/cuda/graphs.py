@@ -15,7 +15,8 @@ from streamrt._support.threads import compilers
 from streamrt.backends.cuda import codegen
 from streamrt.backends.cuda.driver import Handle, add_conditional, call, cu
 from streamrt.backends.cuda.flow import Flow, Launch, Segment
-from streamrt.backends.cuda.plans import BLOCK, Plan
+from streamrt.backends.cuda.geometry import BLOCK
+from streamrt.backends.cuda.plans import Plan
 
 if TYPE_CHECKING:
     from streamrt.backends.cuda.processor import CudaProcessor
@@ -34,8 +35,14 @@ _CONTROLS = {
 }
 
 
+class Orders(ctypes.Structure):
+    """What the host may change while a run is under way: the stop word, and a slice's length."""
+
+    _fields_ = (("stop", ctypes.c_uint64), ("nanoseconds", ctypes.c_uint64))
+
+
 class Executable:
-    """A graph with its own table, stop word and scratch memory. It serves one run at a time."""
+    """A graph with its own table, orders and scratch memory. It serves one run at a time."""
 
     def __init__(self, processor: "CudaProcessor", flow: Flow) -> None:
         """Build and instantiate the graph. Blocks."""
@@ -47,18 +54,20 @@ class Executable:
 
         with self._context.current(), ExitStack() as stack:
             table_bytes = 8 * flow.table_words
-            host = processor.pinned.borrow(8 + table_bytes)
-            stack.callback(processor.pinned.give_back, host, 8 + table_bytes)
-            self.stop_word = ctypes.c_uint64.from_address(host)
-            self.stop_word.value = 0
-            self.table: Any = (ctypes.c_uint64 * flow.table_words).from_address(host + 8)
+            host_bytes = ctypes.sizeof(Orders) + table_bytes
+            host = processor.pinned.borrow(host_bytes)
+            stack.callback(processor.pinned.give_back, host, host_bytes)
+            self.orders = Orders.from_address(host)
+            self.orders.stop = 0
+            host_table = host + ctypes.sizeof(Orders)
+            self.table: Any = (ctypes.c_uint64 * flow.table_words).from_address(host_table)
             self._scratch = processor.pool.allocate(flow.scratch + table_bytes)
             stack.callback(processor.pool.free, self._scratch)
 
             self._graph = call(cu.cuGraphCreate, 0)
             stack.callback(cu.cuGraphDestroy, self._graph)
             table = self._scratch + flow.scratch
-            self._shared_words = (host, host + 8, table, flow.instructions, self._scratch)
+            self._shared_words = (host, host_table, table, flow.instructions, self._scratch)
             self._add_flow(flow)
 
             with self._context.exclusive():

@@ -1,6 +1,7 @@
 """A program on its way: get an executable, and launch it until the program has ended."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -22,12 +23,24 @@ A module load waits for running work while it holds the driver's lock. Without a
 loop would freeze every thread that calls CUDA, including the one that was about to stop it.
 """
 
+LONGEST_SLICE = 16 * SLICE
+"""How far slices grow while the host is too slow to have the next one queued in time.
+
+Beside a busy Python thread, each of the dozen driver calls around a launch can lose the GIL for
+5 ms, so one slice of the usual length would not bridge them.
+"""
+
+_SHRINK = 15 / 16
 _MOST_QUICK_UPDATES = 32
 _serials = itertools.count(1)
 
 
 class Run:
-    """One run. Its steps follow each other, each on whichever thread the last one woke."""
+    """One run. Its steps follow each other, each on whichever thread the last one woke.
+
+    Most runs are short, and take one launch. One that has used up a slice will likely use up the
+    next, so from then on a second launch waits behind the one that is running.
+    """
 
     def __init__(
         self,
@@ -43,7 +56,9 @@ class Run:
         self._serial = next(_serials)
         self._executable: Executable | None = None
         self._stopped = False
-        self._launched = False
+        self._launches = 0
+        self._in_flight: deque[int] = deque()  # the tickets of launches
+        self._slice = SLICE
 
     def stop(self) -> None:
         """Set the stop flag with a plain store."""
@@ -51,7 +66,7 @@ class Run:
         # The word names the run, so a store that lands after the executable moved on stops nobody.
         executable = self._executable
         if executable and not self._processor.context.family.forked:  # A child lacks the mapping.
-            executable.stop_word.value = self._serial
+            executable.orders.stop = self._serial
 
     def start(self) -> None:
         """Launch now if that takes only a few quick calls, and otherwise from a helper thread."""
@@ -79,39 +94,60 @@ class Run:
             self._launch()
 
     def _launch(self) -> None:
+        wanted = 2 if self._launches and not self._stopped else 1
         try:
-            ticket = self._processor.context.attempt(self._submit)
+            self._processor.context.attempt(self._submit, wanted)
         except Exception as error:
-            self._fail(error)
-            return
-        if ticket:
-            # Most runs are short, but one that has used up a slice will likely use up the next.
-            delay, self._launched = SLICE if self._launched else 0.0, True
-            self._processor.poller.watch(self._queue, ticket, self._landed, delay)
+            if not self._in_flight:  # Otherwise the launch is tried again once that has landed.
+                self._fail(error)
+                return
+        if self._in_flight:
+            self._watch(self._slice if wanted > 1 else 0.0)
         else:
             self._queue.when_ready(self._launch)
 
-    def _submit(self) -> int:
+    def _submit(self, wanted: int) -> int:
+        """Launch until so many launches are in flight, or the queue is full."""
         executable, flow = self._executable, self._flow
         assert executable is not None
-        if not self._launched:
+        if not self._launches:
             executable.bind(flow, executable.stale(flow))
-            executable.table[:] = flow.table(self._serial, int(SLICE * 1e9))
+            executable.table[:] = flow.table(self._serial)
+            executable.orders.nanoseconds = int(self._slice * 1e9)
         if self._stopped:
             self.stop()
-        return self._queue.launch_graph(executable.handle)
+        while len(self._in_flight) < wanted:
+            if not (ticket := self._queue.launch_graph(executable.handle)):
+                break
+            self._in_flight.append(ticket)
+            if self._launches > 1:  # The second launch is late by design.
+                self._pace(executable)
+            self._launches += 1
+        return len(self._in_flight)
+
+    def _pace(self, executable: Executable) -> None:
+        """Lengthen slices if the device was idle before the latest launch, or else shorten them."""
+        idled = self._flow.launches_over(executable.table) >= self._launches
+        self._slice = max(min(self._slice * (2 if idled else _SHRINK), LONGEST_SLICE), SLICE)
+        executable.orders.nanoseconds = int(self._slice * 1e9)
+
+    def _watch(self, delay: float) -> None:
+        self._processor.poller.watch(self._queue, self._in_flight[0], self._landed, delay)
 
     def _landed(self) -> None:
-        assert self._executable is not None
-        family = self._processor.context.family
+        executable, family = self._executable, self._processor.context.family
+        assert executable is not None
+        self._in_flight.popleft()
         if family.lost:
             self._finish(family.refusal())
-        elif outcome := self._flow.outcome(self._executable.table):
-            executable, self._executable = self._executable, None
+        elif self._flow.goes_on(executable.table):
+            self._launch()
+        elif self._in_flight:
+            self._watch(0.0)  # The last launch uses the table, even if it has nothing left to do.
+        else:
+            outcome, self._executable = self._flow.outcome(executable.table), None
             self._processor.graphs.give_back(executable)
             self._finish(outcome)
-        else:
-            self._launch()
 
     def _fail(self, error: Exception) -> None:
         if executable := self._executable:
@@ -120,7 +156,7 @@ class Run:
         if isinstance(error, DeviceLostError):
             # The poller tells of the loss before it calls anyone back.
             self._queue.when_ready(lambda: self._finish(error))
-        elif self._launched:
+        elif self._launches:
             self._finish(error)
         else:
             refusal = ProgramRefusedError(f"the driver does not run this graph: {error}")

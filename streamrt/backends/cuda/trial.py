@@ -53,11 +53,12 @@ def _passes(processor: "CudaProcessor") -> bool:
         flows = [_flow(processor, host, host + 8 * run, blocks=run) for run in (1, 2)]
         executable = Executable(processor, flows[0])
         stack.callback(executable.destroy)
+        executable.orders.nanoseconds = _NO_DEADLINE
         stream = create_stream()
         stack.callback(cu.cuStreamDestroy, stream)
         for flow in flows:
             executable.bind(flow, executable.stale(flow))
-            executable.table[:] = flow.table(_SERIAL, _NO_DEADLINE)
+            executable.table[:] = flow.table(_SERIAL)
             call(cu.cuGraphLaunch, executable.handle, stream)
             call(cu.cuStreamSynchronize, stream)
             if flow.outcome(executable.table) != Outcome("limit", (_ROUNDS + 1, _ROUNDS), _ROUNDS):
