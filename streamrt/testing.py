@@ -33,6 +33,7 @@ class Gate:
 
 class _Hold(Command):
     droppable = False
+    endless = True
 
     def __init__(self, site: Site, opened: Signal) -> None:
         super().__init__("hold", site)

@@ -19,14 +19,15 @@ except ModuleNotFoundError as error:
 from torch.utils import _pytree as pytree
 from torch.utils.dlpack import from_dlpack
 
-from streamrt._interop import borrowed, imports
+from streamrt._interop import imports
 from streamrt._interop.backend import handle_of, processor_of
 from streamrt._interop.exports import Export
 from streamrt._interop.external import Foreign
+from streamrt._interop.releasing import releaser
 from streamrt._model.site import Site, caller
 from streamrt._ops.elementwise import copy
 from streamrt._runtime import ambient, loops, waiting
-from streamrt._runtime.call import callers
+from streamrt._runtime.callers import callers
 from streamrt._runtime.device import Device
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job
@@ -65,7 +66,7 @@ async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     line = ambient.current_stream(device)._line
     with lock:
         job = enqueue(line, command)
-        line.finished(job.stamp).subscribe(partial(borrowed.release_later, command.operands))
+        line.finished(job.stamp).subscribe(partial(releaser.add, command.operands))
         settled = line.settled(job.stamp)
     try:
         await (waiting.park(settled) if device.type == "cuda" else waiting.job_finished(job))

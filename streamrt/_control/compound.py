@@ -39,8 +39,9 @@ class Compound(Command):
         self.nets = nets
         self.members = members
         inner = [member for member in members if isinstance(member, Compound)]
-        inner_loop = any(each.has_loop for each in inner)
-        self.has_loop: bool = self.stops_whole or inner_loop
+        inner_loop = any(each.endless for each in inner)
+        self.endless = self.stops_whole or inner_loop
+        self.has_call = any(member.has_call for member in members)
         self.stop_may_spoil = inner_loop or not self.stops_whole
         self._all_nets: list[Net] = list(dict.fromkeys(chain(nets, *(x._all_nets for x in inner))))
         self._edition: Edition | None = None

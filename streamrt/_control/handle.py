@@ -71,6 +71,6 @@ def start(command: Compound, devices: Sequence[Device], stream: Stream | None) -
         device = stream.device
     job = submit.send(ambient.target_for(device, stream), command)
     handle: Handle[T] = Handle(job, command)
-    if job and command.has_loop and (tell := on_loop_launch.get()):
+    if job and command.endless and (tell := on_loop_launch.get()):
         tell(handle)
     return handle

@@ -15,6 +15,7 @@ from streamrt._runtime.device import Device
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.leases import Lease
 from streamrt._runtime.regions import Allocation, Region
+from streamrt._runtime.scopes import Scope
 from streamrt._runtime.signals import lock
 from streamrt._runtime.stains import spoil
 from streamrt._runtime.stream import Stream
@@ -77,12 +78,12 @@ class Net:
 
 class _Recorder:
     def __init__(self, net: Net) -> None:
-        self._net = net
-        self._task = loops.current_task()
+        self.net = net
+        self.task = loops.current_task()
         self._unwritten: set[Region] = set()
 
     def accepts(self) -> bool:
-        return self._task is not None and self._task is loops.current_task()
+        return self.task is not None and self.task is loops.current_task()
 
     def allocate(self, device: Device, layout: Layout) -> tuple[Region, Lease]:
         region, lease = device._pool.allocate(layout)
@@ -90,7 +91,7 @@ class _Recorder:
         return region, lease
 
     def record(self, command: Command) -> None:
-        net = self._net
+        net = self.net
         with lock:
             for part in command.parts():
                 net._commands.append(part)
@@ -105,11 +106,6 @@ class _Recorder:
                     what = "was captured and has not run; launch its net first"
                     spoil([region], Failure(part.name, part.site, what))
 
-    def close(self) -> None:
-        # Tasks started inside the block inherit this object, and should not keep the net alive.
-        self._task = None
-        del self._net
-
 
 @contextmanager
 def capture() -> Iterator[Net]:
@@ -120,8 +116,9 @@ def capture() -> Iterator[Net]:
     net = Net()
     net._unusable = "is still being captured; use it after its `with` block"
     recorder = _Recorder(net)
-    ambient.enter(recorder, recorder)
+    scope = None
     try:
+        scope = Scope(recorder=recorder)
         yield net
     except BaseException:
         net._unusable = "is incomplete, because its capture raised; capture it again"
@@ -129,5 +126,9 @@ def capture() -> Iterator[Net]:
     else:
         net._unusable = None
     finally:
-        recorder.close()
-        ambient.leave(recorder)
+        # Tasks started inside the block inherit the recorder, and should not keep the net alive.
+        # These are plain stores, which Ctrl-C cannot get between.
+        recorder.task = None
+        del recorder.net
+        if scope:
+            scope.end(None)

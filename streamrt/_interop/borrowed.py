@@ -5,13 +5,12 @@ share one history and one record of what is spoiled, so two that overlap are ord
 views of one tensor.
 """
 
-import atexit
-import threading
 from functools import partial
 
+from streamrt._interop.releasing import releaser
 from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent
-from streamrt._runtime import janitor, leases, ordering
+from streamrt._runtime import leases, ordering
 from streamrt._runtime.device import Device
 from streamrt._runtime.leases import Lease
 from streamrt._runtime.loans import find_loan
@@ -20,9 +19,6 @@ from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.stains import Stain
 from streamrt._runtime.tensor import Tensor
-
-_GRACE = 1.0
-"""Seconds that the exit waits for an owner's deleter."""
 
 
 class _Import(Allocation):
@@ -75,8 +71,9 @@ class _Space:
         for stain in self.stains.overlapping(allocation.bounds):
             if not self._held.overlapping(stain):
                 self.stains.remove(stain)
-        release_later([allocation.owner])
-        allocation.owner = allocation.whole = allocation.views = None
+        owners, allocation.owner = [allocation.owner], None
+        allocation.whole = allocation.views = None
+        releaser.add(owners, allocation.size)
 
 
 _spaces: dict[Device | None, _Space] = {}
@@ -90,6 +87,7 @@ def adopt(device: Device, extent: Extent, owner: object) -> Tensor:
     host = device._processor.host_addressable
     if not extent.layout.size:
         return Tensor(*device._pool.allocate(extent.layout))
+    releaser.give_way()
     with lock:
         if (loan := find_loan(extent)) and (whole := loan.allocation.whole):
             return Tensor(whole.view(extent.address - whole.address, extent.layout), loan)
@@ -97,27 +95,3 @@ def adopt(device: Device, extent: Extent, owner: object) -> Tensor:
         if key not in _spaces:
             _spaces[key] = _Space()
         return _spaces[key].add(device, extent, owner)
-
-
-_releasing = threading.Lock()
-_kept_for_ever: list[object] = []
-
-
-def release_later(objects: list[object]) -> None:
-    """Empty a list on the janitor's thread, since another library's deleters may be slow."""
-    janitor.later(partial(_release, objects))
-
-
-def _release(objects: list[object]) -> None:
-    if _releasing.acquire(blocking=False):
-        objects.clear()
-        _releasing.release()
-    else:
-        _kept_for_ever.extend(objects)
-
-
-@atexit.register
-def _stop_releasing() -> None:
-    # The exiting interpreter kills a thread that asks for the GIL, and doing so inside a C++
-    # destructor aborts the process.
-    _releasing.acquire(timeout=_GRACE)

@@ -64,7 +64,7 @@ _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
 def _open(capsule: object) -> tuple[_Tensor, int]:
     """Return a capsule's tensor and flags. The tensor lives only as long as the capsule."""
     if _is_named(capsule, b"dltensor"):
-        return _Tensor.from_address(_pointer(capsule, b"dltensor")), 0
+        return _Tensor.from_address(_pointer(capsule, b"dltensor")), _READ_ONLY  # it cannot say
     if not _is_named(capsule, b"dltensor_versioned"):
         raise BufferError(f"__dlpack__ returned {capsule!r}, which is not an unused DLPack capsule")
     managed = _Versioned.from_address(_pointer(capsule, b"dltensor_versioned"))

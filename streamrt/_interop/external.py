@@ -60,6 +60,8 @@ class Foreign(Command):
 class External(Foreign):
     """The body of an `async with stream.external()`."""
 
+    endless = True
+
     def __init__(self, site: Site, reads: Sequence[Region], writes: Sequence[Region]) -> None:
         super().__init__("external", site, reads, writes)
         self.entered = Signal()

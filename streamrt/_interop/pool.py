@@ -6,7 +6,7 @@ import weakref
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import final
+from typing import NoReturn, final
 
 from streamrt._model.errors import OverloadError
 from streamrt._runtime import ambient, janitor, loops, waiting
@@ -125,6 +125,9 @@ class StreamPool:
         self._idle.append(queue)
         self._pass_on()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a pool cannot be copied or pickled; share it, or make another StreamPool")
+
     def __repr__(self) -> str:
         return (
             f"<streamrt.StreamPool on {self._device}: {self._available} of {self._size} "
@@ -134,5 +137,5 @@ class StreamPool:
 
 def _destroy(device: Device, queues: list[Queue]) -> None:
     with lock:
-        while queues and not device._lost:
-            queues.pop().destroy()
+        while queues:
+            device._destroy_queue(queues.pop())

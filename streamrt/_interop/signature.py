@@ -92,13 +92,15 @@ class Signature:
                 f"{where} has dtype {layout.dtype}, but the signature says {entry}; "
                 "convert it with streamrt.cast"
             )
-        if not layout.contiguous:
-            raise ValueError(
-                f"{where} is not contiguous, and the kernel gets only its address; "
-                "pass streamrt.copy(x)"
-            )
         if entry.writes and layout.frozen:
-            raise ValueError(f"{where} was imported read-only, but the signature says {entry}")
+            raise ValueError(f"{where} is read-only, but the signature says {entry}")
+        if not layout.contiguous:
+            remedy = "pass streamrt.copy(x)"
+            if entry.writes:
+                remedy = "pass y = streamrt.copy(x), and then put it back: streamrt.copy(y, out=x)"
+            raise ValueError(
+                f"{where} is not contiguous, and the kernel gets only its address; {remedy}"
+            )
         return x
 
     def __str__(self) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from streamrt._model.layout import strided
 from streamrt._model.site import Site
 from streamrt._model.specs import Parameter
 from streamrt._runtime.call import Call
@@ -16,6 +15,9 @@ from streamrt._runtime.tensor import Tensor
 
 class StandIn(Call):
     """A kernel's `cpu` function, which reads and writes what the signature says."""
+
+    has_call = False
+    in_place = True
 
     def __init__(
         self,
@@ -53,7 +55,4 @@ def _in_place(
 def _host_argument(parameter: Parameter, value: Tensor | int) -> object:
     if not isinstance(value, Tensor):
         return np.array(value, f"u{parameter.dtype.itemsize}").view(parameter.dtype)[()]
-    if parameter.access != "in":
-        return value
-    layout = value._region.layout
-    return value._view(0, strided(layout.dtype, layout.shape, layout.strides, frozen=True))
+    return value.readonly() if parameter.access == "in" else value

@@ -37,13 +37,17 @@ class Atlas(Generic[T]):
     def __contains__(self, item: T) -> bool:
         return item in self._places
 
+    # An extent is here if it has a place. That is set last and cleared first, so that a Ctrl-C
+    # half-way leaves only a stray entry in a cell, which searches pass over.
+
     def add(self, item: T) -> None:
         """File an extent that is not here yet."""
         pitch = _ONE_ROW if item.layout.dense else max(map(abs, item.layout.strides)) or _ONE_ROW
         top, bottom, left, right = _rectangle(item, pitch)
         high, wide = (bottom - top).bit_length(), (right - left).bit_length()
-        grid, cell = self._places[item] = (pitch, high, wide), (top >> high, left >> wide)
+        grid, cell = place = (pitch, high, wide), (top >> high, left >> wide)
         self._grids.setdefault(grid, {}).setdefault(cell, {})[item] = None
+        self._places[item] = place
 
     def remove(self, item: T) -> None:
         """Forget an extent."""
@@ -57,7 +61,8 @@ class Atlas(Generic[T]):
 
     def overlapping(self, extent: Extent) -> list[T]:
         """Return the extents here that share a byte with `extent`."""
-        near = self._places if len(self._places) <= _FEW else self._near(extent)
+        places = self._places
+        near = places if len(places) <= _FEW else filter(places.__contains__, self._near(extent))
         return [item for item in near if item is extent or item.overlaps(extent)]
 
     def _near(self, extent: Extent) -> Iterator[T]:

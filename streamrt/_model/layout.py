@@ -32,7 +32,7 @@ class Layout:
         self.shape = shape
         self.strides = strides
         self.frozen = frozen
-        """Whether the memory was lent to us read-only."""
+        """Whether the view is read-only, by the program's choice or because it was lent so."""
         self.size = math.prod(shape)
         if max(shape, default=0) >> 63 or self.size >> 63:
             raise ValueError(f"shape {shape} has more elements than a 64-bit index can count")

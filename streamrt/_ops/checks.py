@@ -85,7 +85,7 @@ def outputs(name: str, outs: Sequence[object], expected: Common) -> list[Tensor]
                 "use .reshape(), or expand the inputs with .broadcast_to()"
             )
         if not layout.writable:
-            why = "was imported read-only" if layout.frozen else "repeats its elements"
+            why = "is read-only" if layout.frozen else "repeats its elements"
             raise ValueError(f"{name}: out is a view that {why}, so it cannot be written")
     if any(a._region.overlaps(b._region) for a, b in combinations(checked, 2)):
         raise ValueError(f"{name}: the tensors in out overlap; give each result its own memory")

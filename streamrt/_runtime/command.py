@@ -19,6 +19,12 @@ class Command:
 
     droppable: ClassVar[bool] = True
     """Whether abandoning the stream skips it."""
+    aborts_at_exit: ClassVar[bool] = False
+    """Whether the process would crash if the interpreter ended while its function ran."""
+    endless = False
+    """Whether it may last until the program ends it, as a loop or a gate may."""
+    has_call = False
+    """Whether it runs a function of the program's, which the exit should therefore wait for."""
 
     def __init__(
         self, name: str, site: Site, reads: Sequence[Region] = (), writes: Sequence[Region] = ()

@@ -12,6 +12,7 @@ from streamrt._model.errors import DeviceLostError, NoDeviceError, OutOfMemoryEr
 from streamrt._model.site import describe
 from streamrt._runtime import janitor, leases, process
 from streamrt._runtime.blocks import BlockCache
+from streamrt._runtime.callers import running_calls, stream_threads
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.memory import Pool
 from streamrt._runtime.plan import Plan
@@ -42,7 +43,10 @@ class PendingCommand:
 
 @dataclass(frozen=True)
 class DeviceStatus:
-    """A snapshot of a device. If not `healthy`, `error` says why, and only a restart helps."""
+    """A snapshot of a device. If not `healthy`, `error` says why, and only a restart helps.
+
+    `stuck` has the calls that are still running though cancelled, or after ten seconds.
+    """
 
     healthy: bool
     error: str | None
@@ -51,6 +55,7 @@ class DeviceStatus:
     oldest: PendingCommand | None
     allocated_bytes: int
     cached_bytes: int
+    stuck: tuple[PendingCommand, ...] = ()
 
 
 @final
@@ -115,6 +120,11 @@ class Device:
                 oldest=_pending_command(oldest) if oldest else None,
                 allocated_bytes=self._pool.allocated if live else 0,
                 cached_bytes=self._pool.cache.cached if live else 0,
+                stuck=tuple(
+                    _pending_command(call.job.stamp)
+                    for call in running_calls()
+                    if call.job.line.device is self and call.is_stuck()
+                ),
             )
 
     async def prepare(self, reserve: int = 0) -> None:
@@ -232,7 +242,12 @@ class Device:
     def _return_queue(self, queue: Queue) -> None:
         if len(self._spare_queues) < _MAX_SPARE_QUEUES:
             self._spare_queues.append(queue)
-        elif not self._lost:
+        else:
+            self._destroy_queue(queue)
+
+    def _destroy_queue(self, queue: Queue) -> None:
+        stream_threads.release(queue)
+        if not self._lost:
             queue.destroy()
 
     def _lose(self, cause: Exception) -> None:

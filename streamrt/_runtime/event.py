@@ -57,6 +57,8 @@ class Event:
         self._timing = bool(timing)
         self._stamp: Stamp | None = None
         self._record: Record | None = None
+        self._call: Job | None = None
+        """The call that the event stands for, until it is recorded elsewhere."""
         self._unusable: str | None = None
 
     @classmethod
@@ -66,7 +68,7 @@ class Event:
         if job is None:
             event._unusable = "belongs to a captured call; wait for the net's launch instead"
         else:
-            event._stamp = job.stamp
+            event._stamp, event._call = job.stamp, job
         return event
 
     def _point(self) -> Stamp | None:
@@ -90,7 +92,7 @@ class Event:
                 f"{line.device}; use one event for each device"
             )
         record = Record(caller(), self._timing)
-        self._stamp, self._record = enqueue(line, record).stamp, record
+        self._stamp, self._record, self._call = enqueue(line, record).stamp, record, None
         return self
 
     def block(self, stream: "Stream | None" = None) -> None:
@@ -104,17 +106,21 @@ class Event:
         return stamp is None or waiting.query(stamp.line, stamp.position, stamp)
 
     async def wait(self) -> None:
-        """Wait for the event, and raise its stream's first earlier failure that nobody received."""
-        stamp = self._awaited_point()
+        """Wait for the event, and raise its stream's first earlier failure that nobody received.
+
+        The event of a call raises that call's failure instead, every time, and no other.
+        """
+        stamp, call = self._awaited_point(), self._call
         await waiting.finished([stamp] if stamp else [])
         if stamp:
-            waiting.conclude(stamp.line, stamp.position)
+            _conclude(stamp, call)
 
     def synchronize(self) -> None:
         """Like `wait`, but block the thread. For code with no event loop."""
-        if stamp := self._awaited_point():
+        stamp, call = self._awaited_point(), self._call
+        if stamp:
             waiting.block_until_finished(stamp)
-            waiting.conclude(stamp.line, stamp.position)
+            _conclude(stamp, call)
 
     def elapsed(self, since: "Event") -> float:
         """Return the seconds of device time from `since` to this event."""
@@ -138,9 +144,16 @@ class Event:
     def destroy(self) -> None:
         """Release the event. Blocks and waits already made still hold. Repeating it is harmless."""
         self._unusable = "was destroyed; make a new Event"
-        self._stamp = self._record = None
+        self._stamp = self._record = self._call = None
 
     def __repr__(self) -> str:
         stamp = self._stamp
         state = f"on stream {stamp.line.name!r}" if stamp else "not recorded"
         return f"<streamrt.Event {'unusable' if self._unusable else state}>"
+
+
+def _conclude(stamp: Stamp, call: Job | None) -> None:
+    if call is None:
+        waiting.conclude(stamp.line, stamp.position)
+    elif failure := waiting.outcome(call):
+        raise failure.receive()

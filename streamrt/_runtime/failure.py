@@ -1,26 +1,20 @@
 """Why commands failed, and seeing that somebody hears of each failure."""
 
-import inspect
 import os
 import threading
-import traceback
 from collections import deque
-from contextlib import suppress
 from typing import TYPE_CHECKING
 from weakref import WeakSet
-
-import numpy as np
 
 from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError, summary
 from streamrt._model.site import Site, describe
 from streamrt._runtime import janitor
 from streamrt._runtime.signals import lock
+from streamrt._runtime.tracebacks import drop_variables
 from streamrt._support import log
 
 if TYPE_CHECKING:
     from streamrt._runtime.line import Line
-
-_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 _unreported: "WeakSet[Failure]" = WeakSet()
 _unlogged: deque[tuple[str, BaseException | None]] = deque()
@@ -44,7 +38,7 @@ class Failure:
         self.origin = 0
         """The position of the enqueue in which it arose, once a stream has met it."""
         if cause is not None:
-            _let_go(cause)
+            drop_variables(cause)
             _unreported.add(self)
 
     @classmethod
@@ -79,36 +73,6 @@ class Failure:
             janitor.later(_log_unreceived)
 
     __del__ = report
-
-
-def _let_go(error: BaseException) -> None:
-    """Take from an exception what would keep the failed command's tensors alive.
-
-    It could be for ever: spoiled memory refers to its failure, and the collector cannot see
-    through a NumPy array to the lease that closes the cycle.
-    """
-    todo, seen = [error], set()
-    while todo:
-        error = todo.pop()
-        seen.add(id(error))
-        for frame, _ in traceback.walk_tb(error.__traceback__):
-            # Clearing a suspended generator would close it, and a running frame refuses.
-            if not frame.f_code.co_flags & _RESUMABLE:
-                with suppress(RuntimeError):
-                    frame.clear()
-        if isinstance(error, AttributeError):
-            error.obj = None
-        if any(isinstance(value, np.ndarray) for value in (*error.args, *vars(error).values())):
-            with suppress(AttributeError):  # a frozen dataclass
-                error.args = tuple(map(_detached, error.args))
-            vars(error).update({key: _detached(value) for key, value in vars(error).items()})
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        linked = (error.__cause__, error.__context__, *members)
-        todo += [each for each in linked if each is not None and id(each) not in seen]
-
-
-def _detached(value: object) -> object:
-    return value.copy() if isinstance(value, np.ndarray) and value.base is not None else value
 
 
 def _log_unreceived() -> None:

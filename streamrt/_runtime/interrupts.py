@@ -16,3 +16,9 @@ def protected(function: F) -> F:
     """Mark a function that takes little time, for trio to protect once it is in use."""
     marked.append(function)
     return function
+
+
+def repeatable(function: F) -> F:
+    """Mark a callback that does no harm when run twice, to be run again if Ctrl-C cuts it short."""
+    function.repeatable = True  # type: ignore[attr-defined]
+    return function

@@ -16,6 +16,7 @@ from streamrt._model.layout import Layout
 from streamrt._model.site import caller
 from streamrt._runtime.command import Command
 from streamrt._runtime.failure import FailedError, Failure
+from streamrt._runtime.interrupts import repeatable
 from streamrt._runtime.lane import Lane
 from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Stamp
@@ -29,6 +30,14 @@ if TYPE_CHECKING:
     from streamrt._runtime.tap import Watch
 
 _SPENT = Command("spent", caller())
+
+
+class Interrupted(Command):
+    """Stands in the order for work that Ctrl-C may or may not have prevented."""
+
+    async def attempt(self, job: "Job") -> None:
+        """Take a ticket that covers whatever was submitted."""
+        await job.line.submit(job.line.queue.record)
 
 
 class Job:
@@ -96,18 +105,29 @@ class Job:
         self._temporaries.append((region, lease))
         return region
 
+    def made(self, regions: Sequence[Region]) -> None:
+        """Count new memory, which the command came by as it ran, as written by it."""
+        for region in regions:
+            region.enlist()
+            region.writes[self.line] = self.stamp
+        if self.watch:
+            self.watch.made(regions)
+
     async def release_temporaries(self) -> None:
         """Give back the temporaries so far, so that a long job does not pile them up."""
         if self._temporaries:
             await self._lane.drain()
             self._temporaries.clear()
 
-    async def _run(self) -> None:
+    async def _run(self, stand_in: Command | None = None) -> None:
         line = self.line
         try:
             for source in self.waits:
                 await self._follow(source)
-            self.failure = await (self.watch or self.command).attempt(self)
+            if stand_in:
+                await stand_in.attempt(self)
+            else:
+                self.failure = await (self.watch or self.command).attempt(self)
             await self.on(line.device)
         except Exception as error:
             self._fail(error)
@@ -139,16 +159,15 @@ class Job:
 
     def step(self) -> None:
         """Run until the job has to wait or is over. A step too many does no harm."""
-        if not self._over:
+        if not self._over and self.line.backlog[0] is self:
             self._coroutine = self._coroutine or self._run()
             try:
                 signal = self._coroutine.send(None)
             except StopIteration:
                 pass
-            except BaseException as error:  # Ctrl-C
+            except BaseException as error:  # Ctrl-C. Later commands still count on the waits.
                 self._fail(error)
-                self._over = True
-                self.line.ticket = self.line.queue.record() or self.line.ticket
+                self._coroutine = self._run(Interrupted("interrupted", self.command.site))
                 raise
             else:
                 if signal is None:
@@ -170,12 +189,13 @@ class Job:
         if self.failure:
             line.note_failure(stamp, self.failure)
         line.settle(stamp)
+        if len(line.backlog) > 1:
+            _ready.append(line.backlog[1])  # first, since nothing would redo it after a Ctrl-C
         line.backlog.popleft()
-        if line.backlog:
-            _ready.append(line.backlog[0])
-        else:
+        if not line.backlog:
             line.direct = not (line.closed or line.device._lost)
 
+    @repeatable
     def wake(self) -> None:
         """Carry on with this job, the head of its backlog, and with whatever that sets free."""
         _ready.append(self)
@@ -199,7 +219,7 @@ _feeding = False
 
 
 def _pump() -> None:
-    global _pumping, _feeding
+    global _pumping
     if _pumping:
         return
     try:
@@ -209,14 +229,22 @@ def _pump() -> None:
                 break
             _ready[0].step()  # It stays in line meanwhile, so that after Ctrl-C it is run again.
             _ready.popleft()
-    finally:
         _pumping = False
         if _ready:
-            _postponed.extend(_ready)
-            _ready.clear()
-            if not _feeding:
-                _feeder.submit(_feed)
-                _feeding = True
+            _postpone()
+    except BaseException:
+        _pumping = False
+        _postpone()
+        raise
+
+
+def _postpone() -> None:
+    global _feeding
+    _postponed.extend(_ready)
+    _ready.clear()
+    if not _feeding:
+        _feeder.submit(_feed)
+        _feeding = True
 
 
 def _feed() -> None:

@@ -7,6 +7,7 @@ If they ran bytecode, a Ctrl-C could land in them, and Python would swallow it.
 from collections import deque
 from functools import partial
 from types import MethodType
+from typing import NoReturn
 
 from streamrt._runtime import janitor, tap
 from streamrt._runtime.interrupts import protected
@@ -56,3 +57,7 @@ class Lease:
         self.allocation = allocation
         self.__del__ = MethodType(_note_end, allocation)
         allocation.leases += 1
+
+    def __reduce__(self) -> NoReturn:
+        # A copy, as `copy.deepcopy` of a net would make, would end the lease a second time.
+        raise TypeError("what holds device memory cannot be copied or pickled; share it instead")

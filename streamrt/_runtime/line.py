@@ -187,10 +187,11 @@ class Line(Lane):
                 raise failure.receive()
 
     @protected
-    def abandon(self) -> None:
+    def abandon(self, only_loops: bool = False) -> None:
         """Stop the loops, and drop what has not started."""
         for job in list(self.backlog):
-            job.abandon()
+            if job.command.endless or not only_loops:
+                job.abandon()
 
     def lose(self) -> None:
         """Wake every waiter, to find that the device is lost."""
@@ -215,5 +216,5 @@ class Line(Lane):
         if lender := self.lender:
             self.lender = None  # a tensor's history may keep this line for long
             lender(self.queue)
-        elif not self.device._lost:
-            self.queue.destroy()
+        else:
+            self.device._destroy_queue(self.queue)

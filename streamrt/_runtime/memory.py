@@ -89,6 +89,7 @@ class Pool:
         if not size:
             return 0
         if size <= self._capacity:
+            janitor.give_way()
             with lock:
                 if len(self._waiting) <= _LINES_TO_SWEEP:
                     self.sweep()

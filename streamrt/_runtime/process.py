@@ -2,14 +2,19 @@
 
 import atexit
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from streamrt._runtime import last_calls
 from streamrt._runtime.failure import report_for_the_last_time
 from streamrt._runtime.signals import lock
 from streamrt.backends import registry
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
+    from streamrt._runtime.line import Line
 
 _FORKED = (
     "this process was forked after streamrt had opened a device, and a device's threads do not "
@@ -42,7 +47,28 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+class _Lines:
+    """The lines of the devices that still work, as they are whenever they are read."""
+
+    def __iter__(self) -> "Iterator[Line]":
+        return (line for each in opened() if not each._lost for line in each._lines)
+
+
+# Calls get their time first while all else still works: before the program's own exit handlers,
+# and while Python 3.12 still starts threads. `concurrent.futures` uses the same hook.
+with suppress(RuntimeError):  # the exit has begun already
+    threading._register_atexit(last_calls.finish, _Lines())  # type: ignore[attr-defined]
+
+
 @atexit.register
+def _at_exit() -> None:
+    try:
+        last_calls.finish(_Lines())  # for those that other threads and handlers have added
+    finally:
+        last_calls.report(_Lines())
+        _shut_down()
+
+
 def _shut_down() -> None:
     report_for_the_last_time()
     if refusal:
@@ -57,5 +83,6 @@ def _shut_down() -> None:
             each._lost = each._lost or f"{each} was shut down, because the interpreter is exiting"
             for line in list(each._lines):
                 line.lose()
+    last_calls.wait_for_native_code()
     for device_type in {each.type for each in running}:
         registry.lookup(device_type).shutdown()

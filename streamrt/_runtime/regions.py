@@ -59,9 +59,10 @@ class Region(Extent):
         if allocation.atlas is None:
             if self is allocation.whole:
                 return
-            allocation.atlas = Atlas()
+            atlas: Atlas[Region] = Atlas()
             if allocation.whole:
-                allocation.atlas.add(allocation.whole)
+                atlas.add(allocation.whole)
+            allocation.atlas = atlas  # last, or a Ctrl-C could hide the history so far
         if self not in allocation.atlas:
             allocation.atlas.add(self)
             if allocation.views is None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Generic, TypeVar, cast
 
-from streamrt._runtime.interrupts import protected
+from streamrt._runtime.interrupts import protected, repeatable
 from streamrt._support.threads import Workers
 from streamrt.backends.protocol import Callback
 
@@ -29,17 +29,21 @@ class Signal:
         self._callbacks: dict[Callback, None] = {}
 
     @protected
+    @repeatable
     def fire(self) -> None:
         """Run the callbacks, under the lock. Firing again does nothing."""
         with lock:
-            self.fired = True
-            callbacks, self._callbacks = iter(self._callbacks), {}
+            callbacks, callback = iter(self._callbacks), None
             try:
+                self.fired, self._callbacks = True, {}
                 for callback in callbacks:
                     callback()
-            finally:
-                for callback in callbacks:  # left over only if Ctrl-C came
+            except BaseException:  # Ctrl-C
+                if callback and hasattr(callback, "repeatable"):
                     callback()
+                for callback in callbacks:
+                    callback()
+                raise
 
     def subscribe(self, callback: Callback) -> None:
         """Call back on firing, or now if that is past."""
@@ -56,13 +60,15 @@ class Signal:
 
     def block(self, now_and_then: Callback = bool) -> None:
         """Block this thread until the signal fires, or until Ctrl-C or `now_and_then` raises."""
-        woken = threading.Event()
-        self.subscribe(woken.set)
+        # Not an Event, which Ctrl-C can leave with its lock held or released twice.
+        asleep = threading.Lock()
+        asleep.acquire()
+        self.subscribe(asleep.release)
         try:
-            while not woken.wait(0.05):
+            while not asleep.acquire(timeout=0.05):
                 now_and_then()
         finally:
-            self.unsubscribe(woken.set)
+            self.unsubscribe(asleep.release)
 
     def __await__(self) -> Generator["Signal", None, None]:
         while not self.fired:  # a job may be woken for nothing

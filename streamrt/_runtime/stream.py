@@ -3,10 +3,11 @@
 import itertools
 import operator
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from types import TracebackType
-from typing import ClassVar, Protocol, Self, cast, final, get_args
+from typing import ClassVar, NoReturn, Protocol, Self, cast, final, get_args
 
 from streamrt._model.errors import OverloadError
 from streamrt._model.site import Site, caller
@@ -15,6 +16,7 @@ from streamrt._runtime.call import Call
 from streamrt._runtime.device import Device, DeviceLike
 from streamrt._runtime.event import Event
 from streamrt._runtime.line import Line, Ordering, Stamp
+from streamrt._runtime.scopes import Scope
 from streamrt._runtime.signals import lock
 from streamrt._runtime.submit import send
 from streamrt._runtime.tensor import Tensor
@@ -24,6 +26,14 @@ MAX_STREAMS = 65_536
 """How many streams one device may have that are open or still have work."""
 
 _numbers = itertools.count(1)
+_dropped: deque[Line] = deque()
+
+
+def _close_dropped() -> None:
+    """The janitor may lag, so whoever makes a stream does this too."""
+    with lock:
+        while _dropped:
+            _dropped.popleft().close()
 
 
 class _Interop(Protocol):
@@ -66,6 +76,7 @@ class Stream:
     _interop: ClassVar[_Interop]
     _line: Line
     _wrapped = False
+    _scope: Scope | None = None
 
     def __init__(
         self,
@@ -77,8 +88,8 @@ class Stream:
     ) -> None:
         _check_options(name, ordering)
         self._priority = operator.index(priority)
-        self._entered = False
         device = ambient.resolve_device(device)
+        _close_dropped()
         if len(device._lines) >= MAX_STREAMS:
             raise OverloadError(
                 f"{device} already has {MAX_STREAMS:,} streams; close some, or share a StreamPool"
@@ -90,7 +101,7 @@ class Stream:
     @classmethod
     def _adopt(cls, line: Line) -> "Stream":
         stream = cls.__new__(cls)
-        stream._line, stream._priority, stream._entered = line, 0, False
+        stream._line, stream._priority = line, 0
         return stream
 
     @classmethod
@@ -143,7 +154,8 @@ class Stream:
     def call(self, fn: Callable[..., object], *args: object) -> Event:
         """Run `fn(*args)` in stream order on a helper thread, and return an event for its end.
 
-        Tensor arguments arrive as NumPy arrays, and count as read and written.
+        Tensor arguments arrive as NumPy arrays, and count as read and written unless they are
+        `readonly()`. Waiting for the event raises if this call failed or was skipped.
         """
         line = ambient.line_of(self)
         return Event._after(send(ambient.recorder() or line, Call(line.device, fn, args, caller())))
@@ -220,35 +232,51 @@ class Stream:
         ambient.refuse_in_capture("`async with Stream`")
         ambient.line_of(self)
         self._refuse_default()
-        if self._entered:
+        if self._scope:
             raise ValueError(
                 f"stream {self.name!r} already has its `async with`; share it with StreamGuard"
             )
-        self._entered = True
-        ambient.enter(self, self)
+        self._scope = Scope(self.device, self)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
     ) -> None:
-        drained = False
+        scope, line, drained = self._scope, self._line, False
         try:
             if kind is None:
                 position, last = self._last_to_wait_for()
-                await waiting.finished([last] if last else [])
+                await waiting.finished([*([last] if last else []), *_left_by_generators(scope)])
                 drained = True
-                waiting.conclude(self._line, position)
+                waiting.conclude(line, position)
         finally:
-            ambient.leave(self)
+            if scope:
+                self._scope = None
+                scope.end(kind)
             with lock:
                 if not drained:
-                    self._line.abandon()
-                self._line.close()
+                    # Nothing is wrong with a generator that is closed early, and its consumer may
+                    # want what it has yielded.
+                    line.abandon(only_loops=kind is GeneratorExit)
+                line.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream cannot be copied or pickled; share it, or make another Stream")
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         line = getattr(self, "_line", None)
         if line and not line.closed and not exiting():
-            janitor.later(line.close)
+            _dropped.append(line)
+            janitor.later(_close_dropped)
 
     def __repr__(self) -> str:
         return f"<streamrt.Stream {self.name!r} on {self.device}{', closed' * self.closed}>"
+
+
+def _left_by_generators(scope: Scope | None) -> list[Stamp]:
+    """Return the last work that a block enqueued while a generator's stream was current."""
+    if not (scope and scope.inner):
+        return []
+    with lock:
+        finite = [x for x in scope.inner if not any(job.command.endless for job in x.backlog)]
+        return [stamp for line in finite for stamp in line.unfinished()[-1:]]

@@ -11,7 +11,7 @@ from streamrt._runtime import ordering, tap
 from streamrt._runtime.command import Arrival, Command, Launch
 from streamrt._runtime.device import Device
 from streamrt._runtime.interrupts import protected
-from streamrt._runtime.job import Job
+from streamrt._runtime.job import Interrupted, Job
 from streamrt._runtime.leases import Lease
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.ordering import claim
@@ -80,7 +80,7 @@ def launch(
         except KeyboardInterrupt:
             # The kernel may be running, so its memory needs a place in the history.
             with suppress(StreamrtError, ValueError):
-                send(target, _Interrupted(plan.name, site, reads, writes))
+                send(target, Interrupted(plan.name, site, reads, writes))
             raise
         finally:
             try:  # noqa: SIM105
@@ -157,10 +157,3 @@ def _admit(line: Line, stamp: Stamp, command: Command, waits: Sequence[Stamp], a
     if backlog[0] is job:
         job.wake()
     return job
-
-
-class _Interrupted(Command):
-    """Stands in the order for a launch that Ctrl-C may or may not have prevented."""
-
-    async def attempt(self, job: Job) -> None:
-        await job.line.submit(job.line.queue.record)

@@ -25,6 +25,9 @@ class Watch(Protocol):
     def wrote(self, regions: Sequence["Region"]) -> None:
         """Note that regions were really written, which a loop's or a net's need not be."""
 
+    def made(self, regions: Sequence["Region"]) -> None:
+        """Note results that were not known at the enqueue, such as those of `torch.call`."""
+
     def looped(self, rounds: int, outermost: bool, stopped: bool = False) -> None:
         """Note more rounds of the job's own loop, or of one inside it."""
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, NoReturn, Protocol, SupportsIndex, final
 import numpy as np
 
 from streamrt._model.dtypes import DType
-from streamrt._model.layout import Layout, Shape, ShapeLike, contiguous, resolve_shape
+from streamrt._model.layout import Layout, Shape, ShapeLike, contiguous, resolve_shape, strided
 from streamrt._model.site import caller
 from streamrt._runtime import ambient, submit, transfer, waiting
 from streamrt._runtime.device import Device, DeviceLike
@@ -133,6 +133,15 @@ class Tensor:
     def broadcast_to(self, shape: ShapeLike) -> "Tensor":
         """Return a view repeated to fill a shape. Repeated elements cannot be written."""
         return self._view(0, self._region.layout.broadcast_to(resolve_shape(shape)))
+
+    def readonly(self) -> "Tensor":
+        """Return a view that counts as only read, by calls, `torch.call`, `external` and kernels.
+
+        Its readers run side by side, and no failure or cancel of theirs spoils it. It is refused
+        as an output.
+        """
+        layout = self._region.layout
+        return self._view(0, strided(layout.dtype, layout.shape, layout.strides, frozen=True))
 
     def __dlpack__(
         self,

@@ -123,7 +123,13 @@ def query(line: Line, position: int, stamp: Stamp | None) -> bool:
 async def job_finished(job: Job) -> Failure | None:
     """Wait for one job, and return its own failure."""
     await finished([job.stamp])
+    return outcome(job)
+
+
+def outcome(job: Job) -> Failure | None:
+    """End a wait for one job: that orders later work. Return the job's own failure."""
     with lock:
+        job.line.device._check()
         ordering.observe(job.line, job.stamp.position)
     return job.failure
 

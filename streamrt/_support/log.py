@@ -20,17 +20,11 @@ def debug(event: str, **fields: object) -> None:
         logger.debug(event, **fields)
 
 
-def warning(event: str, **fields: object) -> None:
+def warning(event: str, **fields: Any) -> None:
     """Log something that the user should see, whether or not they configured logging."""
-    import structlog
-
-    # Left alone, structlog prints to stdout, which belongs to the program.
-    logger = _configured() or structlog.wrap_logger(
-        logging.getLogger("streamrt"),
-        processors=[
-            structlog.dev.ConsoleRenderer(
-                colors=False, exception_formatter=structlog.dev.plain_traceback
-            )
-        ],
-    )
-    logger.warning(event, **fields)
+    if logger := _configured():
+        logger.warning(event, **fields)
+    else:  # Left alone, structlog prints to stdout, and importing it would stall an event loop.
+        error = fields.pop("exc_info", None)
+        text = " ".join([event, *(f"{name}={value!r}" for name, value in fields.items())])
+        logging.getLogger("streamrt").warning("%s", text, exc_info=error)

@@ -27,7 +27,7 @@ class Workers:
     def _reset(self) -> None:
         self._work: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._lock = threading.RLock()
-        self._threads = 0
+        self._threads: set[threading.Thread] = set()
         self._unfinished = 0
 
     @property
@@ -37,40 +37,47 @@ class Workers:
 
     def submit(self, function: Callable[[], object]) -> None:
         """Run `function` soon. It is safe to call this from a finaliser."""
-        with self._lock:
-            self._unfinished += 1
-            grow = self._threads < min(self._unfinished, self._limit)
-            self._threads += grow
-        self._work.put(function)
-        if grow:
-            self._grow()
-
-    def _grow(self) -> None:
+        thread = None
         try:
-            threading.Thread(target=self._serve, name=f"streamrt-{self._name}", daemon=True).start()
-        except RuntimeError:  # A thread that never started must not keep its place for ever.
             with self._lock:
-                self._threads -= 1
-                if not self._threads:
+                self._unfinished += 1
+                if len(self._threads) < min(self._unfinished, self._limit):
+                    name = f"streamrt-{self._name}"
+                    thread = threading.Thread(target=self._serve, name=name, daemon=True)
+                    self._threads.add(thread)
+            if thread:
+                thread.start()
+        except BaseException as error:  # Ctrl-C, or the system's limit on threads
+            with self._lock:
+                self._threads -= {thread}
+                refused = isinstance(error, RuntimeError)
+                if not (refused and self._threads):
+                    self._unfinished -= refused
                     raise
+        self._work.put(function)
 
     def _serve(self) -> None:
         while True:
             try:
-                self._run(self._work.get(timeout=_IDLE))
+                run_logged(self._work.get(timeout=_IDLE))
             except Empty:
                 with self._lock:
-                    if self._threads > self._unfinished:
-                        self._threads -= 1
+                    if len(self._threads) > self._unfinished:
+                        self._threads.discard(threading.current_thread())
                         return
+            else:
+                with self._lock:
+                    self._unfinished -= 1
 
-    def _run(self, function: Callable[[], object]) -> None:
-        try:
-            function()
-        except Exception as error:
-            log.warning("a helper thread raised", pool=self._name, exc_info=error)
-        with self._lock:
-            self._unfinished -= 1
+
+def run_logged(function: Callable[[], object]) -> None:
+    """Run a function on a helper thread that has to outlive it."""
+    try:
+        function()
+    except Exception as error:
+        log.warning(
+            "a helper thread raised", thread=threading.current_thread().name, exc_info=error
+        )
 
 
 compilers = Workers("compile", 4)

@@ -89,6 +89,9 @@ class Timer:
     def wrote(self, regions: Sequence[Region]) -> None:
         """Do nothing."""
 
+    def made(self, regions: Sequence[Region]) -> None:
+        """Do nothing."""
+
     def looped(self, rounds: int, outermost: bool, stopped: bool = False) -> None:
         """Count rounds."""
         if outermost:

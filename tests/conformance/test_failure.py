@@ -1,6 +1,8 @@
 """Failure follows the data."""
 
+import contextlib
 import gc
+import traceback
 
 import numpy as np
 import pytest
@@ -59,9 +61,10 @@ async def test_a_failure_spoils_only_the_view_it_would_have_written(device):
 
 async def test_a_call_on_spoiled_data_does_not_run(device):
     ran, other = [], srt.zeros(1)
-    await srt.current_stream().call(lambda *_: ran.append(1), await spoiled(2), other).wait()
-    with pytest.raises(srt.StreamError):
-        await other.wait()
+    skipped = srt.current_stream().call(lambda *_: ran.append(1), await spoiled(2), other)
+    for wait in skipped.wait, other.wait:
+        with pytest.raises(srt.StreamError):
+            await wait()
     assert not ran
 
 
@@ -85,7 +88,8 @@ async def test_a_wait_is_not_misled_by_a_later_overwrite(device):
 async def test_each_failure_is_raised_once_and_in_order(device):
     stream = srt.Stream()
     early = stream.record()
-    first = stream.call(lambda: {}["first"])
+    stream.call(lambda: {}["first"])
+    first = stream.record()
     stream.call(lambda: {}["second"])
     await early.wait()
     with pytest.raises(srt.StreamError, match="first"):
@@ -168,3 +172,63 @@ async def test_overwriting_a_spoiled_image_channel_by_channel(device):
         srt.copy(channel, out=image[..., channel])
         await image[..., channel].wait()
     assert await srt.sum(image).item() == 3 * 60 * 50
+
+
+def test_a_calls_event_reports_that_call_alone_and_every_time(device, run):
+    async def main():
+        stream, x = srt.Stream(), srt.zeros(2)
+        failed, healthy, skipped = stream.call(explode, x), stream.call(int), stream.call(len, x)
+        await healthy.wait()
+        healthy.synchronize()
+        for event in failed, skipped, failed, skipped:
+            with pytest.raises(srt.StreamError, match="on purpose"):
+                await srt.wait(event)
+            with pytest.raises(srt.StreamError, match="on purpose"):
+                event.synchronize()
+        await failed.record(stream).wait()
+
+    run(main)
+
+
+async def test_the_event_of_a_dropped_call_raises(device):
+    with contextlib.suppress(KeyError):
+        async with srt.Stream() as stream:
+            gate, event = hold(stream), stream.call(int)
+            raise KeyError
+    gate.release()
+    with pytest.raises(srt.StreamError, match="abandoned"):
+        await event.wait()
+
+
+def in_a_generator(array, *_):
+    all(explode(row) for row in array)
+
+
+def in_a_closure(array, *_):
+    sorted(range(2), key=lambda at: explode(array[at]))
+
+
+def in_a_mapping(array, *_):
+    raise ValueError({"rows": [array[:1]]})
+
+
+@pytest.mark.parametrize("fail", [in_a_generator, in_a_closure, in_a_mapping, chained, carrying])
+@pytest.mark.parametrize("how", ["call", "read-only", "kernel"])
+async def test_a_failure_that_holds_an_array_does_not_keep_its_tensor(device, fail, how):
+    if how == "kernel" and device.type == "cuda":
+        pytest.skip("a GPU runs no Python for a kernel")
+    stream, before = srt.Stream(), allocated(device)
+    x = srt.zeros(1 << 16, "uint8", stream=stream)
+    if how == "kernel":
+        srt.Kernel("", "f", [srt.InOut("uint8")], cpu=fail)(x, grid=1, block=1, stream=stream)
+    elif how == "call":
+        stream.call(fail, x)
+    else:
+        stream.call(lambda a, b: fail(a), x[8:].readonly(), x[:8])
+    with pytest.raises(srt.StreamError) as caught:
+        await x[:8].wait()
+    assert fail.__name__ in "".join(traceback.format_exception(caught.value.__cause__))
+    cause = caught.value.__cause__
+    del x, caught
+    await eventually(lambda: allocated(device) <= before)
+    assert isinstance(cause, ZeroDivisionError | ValueError | KeyError)

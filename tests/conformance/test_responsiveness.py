@@ -8,7 +8,7 @@ import trio.testing
 
 import streamrt as srt
 from streamrt._runtime import submit
-from streamrt._runtime.call import MAX_CALLS
+from streamrt._runtime.callers import MAX_CALLS
 from streamrt._runtime.hostmem import HostCopier
 from streamrt.testing import hold
 from tests.support import assert_waits, background, eventually, tick, values

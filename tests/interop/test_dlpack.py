@@ -4,6 +4,7 @@ import ctypes
 import gc
 import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -204,10 +205,12 @@ async def test_an_output_that_overlaps_another_import_matches_numpy():
     assert_same(data[1:], expected)
 
 
-@pytest.mark.parametrize("route", ["export", "call"])
+@pytest.mark.parametrize("route", ["export", "kernel"])
 async def test_our_own_memory_comes_back_ordered_against_its_tensor(route):
     x, arrays = srt.zeros(8, device="cpu:3"), []
-    await x.device.default_stream.call(arrays.append, x).wait()
+    signature = [srt.In("float64")]
+    srt.Kernel("", "keep", signature, cpu=arrays.append)(x, grid=1, block=1)
+    await x.device.default_stream.drain()
     if route == "export":
         arrays = [np.from_dlpack(x)]
     again = srt.from_dlpack(arrays.pop()[2:])
@@ -284,3 +287,14 @@ async def test_an_export_says_whether_it_is_a_copy(copy):
     await x.wait()
     _, flags = capsules._open(x.__dlpack__(max_version=(1, 0), copy=copy))
     assert flags == 2 * copy
+
+
+async def test_a_capsule_that_cannot_say_whether_it_is_writable_is_read_only():
+    data = np.arange(4)
+    old = SimpleNamespace(
+        __dlpack__=lambda stream: data.__dlpack__(), __dlpack_device__=data.__dlpack_device__
+    )
+    x = srt.from_dlpack(old)
+    with pytest.raises(ValueError, match="is read-only"):
+        srt.add(x, 10, out=x)
+    assert await values(srt.add(x, 10)) == [10, 11, 12, 13]

@@ -374,3 +374,9 @@ async def test_kernels_with_unchanged_headers_share_their_loaded_code(gpu, tmp_p
     for _ in range(2):
         Kernel(source, "f", [Out("int32")])(y, **ONE)
     assert await y.item() == 2
+
+
+def test_the_advice_for_a_strided_output_keeps_the_result():
+    kernel = srt.Kernel("", "f", [srt.Out("float64")], cpu=print)
+    with pytest.raises(ValueError, match=r"put it back: streamrt.copy\(y, out=x\)"):
+        kernel(srt.zeros(4, device="cpu")[::2], grid=1, block=1)

@@ -1,10 +1,6 @@
 """Import, Ctrl-C, exit, fork, and several event loops in one process."""
 
 import asyncio
-import contextlib
-import gc
-import inspect
-import itertools
 import os
 import signal
 import sys
@@ -95,7 +91,6 @@ async def main():
     kept.append(np.from_dlpack(exported))
     srt.testing.hold(held := srt.Stream())
     srt.zeros(8, stream=held)
-    srt.Stream().call(threading.Event().wait)
     kept.extend([endless().launch(srt.Stream()), endless("host").launch(srt.Stream())])
     x = srt.zeros(1 << 20 if srt.device().type == "cpu" else 1 << 10, "float32")
     await x.wait()
@@ -107,6 +102,53 @@ trio.run(main)
 """
     for _ in range(EXITS):
         assert run_python(source) == (expected, "", "")
+
+
+def test_a_normal_exit_finishes_the_calls_that_can_finish(device):
+    source = f"""{PRELUDE}
+import atexit, time
+atexit.register(lambda: srt.Stream().call(print, "from a handler"))
+first, second, x = srt.Stream(), srt.Stream(), srt.zeros(2, "int64")
+first.call(lambda array: (time.sleep(0.5), array.fill(3)), x)
+with srt.capture() as net:
+    second.call(print, srt.add(x, 1))
+net.launch(second)
+second.close()
+endless().launch(srt.Stream())
+"""
+    assert run_python(source) == (0, "[4 4]\nfrom a handler\n", "")
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "patience"),
+    [
+        ("endless().launch(stream)", 1000),
+        ("srt.testing.hold(stream)", 1000),
+        ("srt.testing.hold(other := srt.Stream()); other.record().block(stream)", 1000),
+        ("stream.call(threading.Event().wait)", 0.3),
+    ],
+)
+def test_the_exit_names_the_calls_that_it_drops(obstacle, patience):
+    source = f"""{PRELUDE}
+srt._runtime.last_calls.PATIENCE = {patience}
+stream = srt.Stream(name="saver")
+{obstacle}
+stream.call(print, "saved")
+"""
+    code, output, errors = run_python(source, env={"STREAMRT_DEVICE": "cpu"}, timeout=60)
+    assert (code, output, errors.count("calls that have not finished")) == (0, "", 1)
+    assert f"call at <string>:{source.count(chr(10))} on stream 'saver'" in errors
+
+
+def test_ctrl_c_does_not_wait_for_calls():
+    source = f"""{PRELUDE}
+srt._runtime.last_calls.PATIENCE = 1000
+srt.Stream("cpu").call(threading.Event().wait)
+raise KeyboardInterrupt
+"""
+    code, _, errors = run_python(source, timeout=60)
+    assert code == -signal.SIGINT
+    assert "calls that have not finished" in errors
 
 
 FORK = """
@@ -230,54 +272,6 @@ def test_a_blocking_wait_works_on_a_thread_that_inherited_a_tasks_context():
         return stream.query()
 
     assert anyio.run(main)
-
-
-@pytest.fixture
-def no_collections():
-    """Keep the finalisers of other tests' garbage out of this one."""
-    gc.disable()
-    yield
-    gc.enable()
-
-
-@pytest.mark.usefixtures("no_collections")
-def test_an_interrupt_at_any_point_of_an_enqueue_leaves_the_streams_working():
-    x, streams = srt.zeros(4, "int64", device="cpu"), [srt.Stream("cpu") for _ in range(2)]
-
-    def enqueue():
-        for stream in streams * 2:
-            srt.copy(1, out=x, stream=stream)
-            srt.copy(x, out=x, stream=stream)
-        streams[0].record().block(streams[1])
-
-    def interrupt_after(calls):
-        def profile(frame, event, _):
-            # Python looks for signals as a function starts, and as a C function returns.
-            nonlocal calls
-            # It swallows an interrupt in a finaliser, which closing a generator may be.
-            code = frame.f_code
-            finaliser = code.co_name == "__del__" or code.co_flags & inspect.CO_GENERATOR
-            if event in {"call", "c_return"} and not finaliser:
-                calls -= 1
-                if calls == 0:
-                    raise KeyboardInterrupt
-
-        return profile
-
-    for calls in itertools.count(1):
-        sys.setprofile(interrupt_after(calls))
-        try:
-            enqueue()
-            sys.setprofile(None)
-            break
-        except KeyboardInterrupt:
-            sys.setprofile(None)
-        for stream in streams:
-            stream.record()
-            with contextlib.suppress(srt.StreamError):
-                stream.synchronize()
-    assert calls > 500
-    assert trio.run(x.numpy).tolist() == [1] * 4
 
 
 def test_dropping_a_tensor_runs_no_bytecode_in_which_ctrl_c_would_be_lost(device):

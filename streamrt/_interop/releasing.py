@@ -1,0 +1,79 @@
+"""Letting go of other libraries' objects, whose deleters may take any time."""
+
+import atexit
+import threading
+import time
+from collections import deque
+
+from streamrt._runtime import janitor
+from streamrt._support.threads import Workers
+
+_GRACE = 1.0
+"""Seconds that the exit waits for deleters."""
+
+_LARGE = 256 << 10
+_OVERHEAD = 2 << 10
+_MOST_BYTES = 16 << 20
+
+
+class _Releaser:
+    """Empties lists on helper threads. One thread does, and more join it while it is held up."""
+
+    def __init__(self) -> None:
+        self._lists: deque[tuple[list[object], int]] = deque()
+        self._nbytes = 0
+        self._workers = Workers("release", 64)
+        self._asked = False
+        self._exiting = False
+        self._at_work: set[int] = set()
+
+    def add(self, objects: list[object], nbytes: int = 0) -> None:
+        """Empty a list soon. Its objects hold about `nbytes`."""
+        self._lists.append((objects, nbytes + _OVERHEAD))
+        self._nbytes += nbytes + _OVERHEAD
+        if nbytes >= _LARGE and not self._at_work:
+            self._ask()
+        janitor.later(self._check)
+
+    def give_way(self) -> None:
+        """Before another import, let the threads catch up if they are far behind."""
+        janitor.give_way(behind=self._nbytes > _MOST_BYTES)
+
+    def _check(self) -> None:
+        if self._lists and not self._exiting:
+            self._ask()
+            janitor.later(self._check)
+
+    def _ask(self) -> None:
+        if not self._asked:
+            self._asked = True
+            try:
+                self._workers.submit(self._work)
+            except BaseException:
+                self._asked = False
+                raise
+
+    def _work(self) -> None:
+        self._asked = False
+        self._at_work.add(threading.get_ident())
+        try:
+            while not self._exiting:
+                try:
+                    objects, nbytes = self._lists.popleft()
+                except IndexError:
+                    return
+                self._nbytes -= nbytes
+                objects.clear()
+        finally:
+            self._at_work.remove(threading.get_ident())
+
+    def stop(self) -> None:
+        """The exiting interpreter kills a thread that asks for the GIL, which aborts in C++."""
+        self._exiting = True
+        deadline = time.monotonic() + _GRACE
+        while self._at_work and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+
+releaser = _Releaser()
+atexit.register(releaser.stop)

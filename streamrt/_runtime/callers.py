@@ -1,0 +1,61 @@
+"""The threads on which the program's functions run, and what is known of those that are running."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from streamrt._runtime.signals import Signal
+from streamrt._support.residents import Residents
+from streamrt._support.threads import Workers
+
+if TYPE_CHECKING:
+    from streamrt._runtime.command import Command
+    from streamrt._runtime.job import Job
+
+MAX_CALLS = 256
+"""How many calls run at once over all streams, and how many PyTorch calls beside them."""
+
+_STUCK_AFTER = 10.0
+
+callers = Workers("call", MAX_CALLS)
+
+stream_threads = Residents("stream", MAX_CALLS)
+"""Owned by queues, so that a pooled stream has one thread for all its borrowers."""
+
+
+async def on_stream_thread(job: "Job", function: Callable[[], None]) -> None:
+    """From a backlog job, run a function that raises nothing on the thread of the job's stream."""
+    returned = Signal()
+    stream_threads.submit(job.line.queue, function, returned.fire)
+    await returned
+
+
+class RunningCall(NamedTuple):
+    """A function that has started and not returned."""
+
+    job: "Job"
+    command: "Command"
+    since: float
+
+    def is_stuck(self) -> bool:
+        """Whether it has outlasted its caller's patience, or ours."""
+        return self.job.abandoned or time.monotonic() - self.since > _STUCK_AFTER
+
+
+_running: dict["Job", RunningCall] = {}
+
+
+@contextmanager
+def calling(job: "Job", command: "Command") -> Iterator[None]:
+    """Count a block, on a caller's thread, as a command's function."""
+    _running[job] = RunningCall(job, command, time.monotonic())
+    try:
+        yield
+    finally:
+        del _running[job]
+
+
+def running_calls() -> list[RunningCall]:
+    """Return the functions that are running, the oldest first."""
+    return list(_running.copy().values())

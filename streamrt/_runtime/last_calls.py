@@ -1,0 +1,75 @@
+"""Letting the calls that are enqueued finish as the program exits, and naming those that do not."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from functools import cache
+from math import inf
+
+from streamrt._runtime.callers import running_calls
+from streamrt._runtime.job import Job
+from streamrt._runtime.line import Line
+from streamrt._runtime.signals import lock
+from streamrt._support import log
+
+PATIENCE = 10.0
+"""Seconds that the exit waits for calls, in all."""
+
+_GLANCE = 0.25
+"""Seconds for which a loop or a gate in front of a call may turn out to be nearly over."""
+
+_MOST_NAMED = 20
+
+
+@cache
+def _exit_began() -> float:
+    return time.monotonic()
+
+
+def finish(lines: Iterable[Line]) -> None:
+    """Wait for the calls that can finish, unless Ctrl-C ended the program. `lines` is read anew."""
+    began = _exit_began()
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        return
+    while (waited := time.monotonic() - began) < PATIENCE:
+        with lock:
+            if not any(waited < _GLANCE or not held for _, held in _calls(lines)):
+                return
+        time.sleep(min(0.002 + waited / 20, 0.05))
+
+
+def _calls(lines: Iterable[Line]) -> Iterator[tuple[Job, bool]]:
+    """Yield each unfinished call, and whether something stands before it that may never end."""
+    running = {call.job for call in running_calls()}
+    held_from: dict[Line, float] = {}
+    jobs = [job for line in lines for job in line.backlog]
+    for job in sorted(jobs, key=lambda job: job.stamp.position):
+        held = (
+            job.line in held_from
+            or job.command.endless
+            or any(held_from.get(wait.line, inf) <= wait.position for wait in job.waits)
+        )
+        if held:
+            held_from.setdefault(job.line, job.stamp.position)
+        if job.command.has_call and (job in running or not job.abandoned):
+            yield job, held
+
+
+def report(lines: Iterable[Line]) -> None:
+    """Name the calls that are about to be dropped."""
+    with lock:
+        dropped = [job.stamp for job, _ in _calls(lines)]
+    if dropped:
+        log.warning(
+            "the program exits with calls that have not finished",
+            count=len(dropped),
+            calls=[str(stamp) for stamp in dropped[:_MOST_NAMED]],
+        )
+
+
+def wait_for_native_code() -> None:
+    """Wait for calls that the interpreter's exit would crash, once no more can start."""
+    while time.monotonic() < _exit_began() + PATIENCE and any(
+        call.command.aborts_at_exit for call in running_calls()
+    ):
+        time.sleep(0.005)

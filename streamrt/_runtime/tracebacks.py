@@ -1,0 +1,55 @@
+"""Taking from an exception what would keep a failed command's tensors alive.
+
+It could be for ever: spoiled memory refers to its failure, and the collector cannot see through
+a NumPy array to the lease that closes the cycle.
+"""
+
+import copy
+import inspect
+import traceback
+from collections.abc import Iterator
+from contextlib import suppress
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def drop_variables(error: BaseException) -> None:
+    """Clear the variables of an exception's frames, which is enough in most cases."""
+    for each in _linked(error):
+        for frame, _ in traceback.walk_tb(each.__traceback__):
+            # Clearing a suspended generator would close it, and a running frame refuses.
+            if not frame.f_code.co_flags & _RESUMABLE:
+                with suppress(RuntimeError):
+                    frame.clear()
+        if isinstance(each, AttributeError):
+            each.obj = None
+
+
+def make_self_contained(error: BaseException) -> None:
+    """Turn an exception's traceback into a note, and what it carries into copies."""
+    for each in _linked(error):
+        # Set around the class, which may be a frozen dataclass.
+        object.__setattr__(each, "args", tuple(map(_copy, each.args)))
+        vars(each).update({name: _copy(value) for name, value in vars(each).items()})
+        if lines := traceback.format_tb(each.__traceback__):
+            note = "".join(["It was raised at:\n", *lines]).rstrip()
+            vars(each).setdefault("__notes__", []).append(note)
+            BaseException.with_traceback(each, None)
+
+
+def _copy(value: object) -> object:
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return repr(value)
+
+
+def _linked(error: BaseException) -> Iterator[BaseException]:
+    todo, seen = [error], {id(error)}
+    for each in todo:
+        yield each
+        members = each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+        for other in (each.__cause__, each.__context__, *members):
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                todo.append(other)

@@ -1,0 +1,83 @@
+"""Long-lived threads that each serve one owner, for libraries that keep state for each thread."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TypeAlias
+
+from streamrt._support.threads import run_logged
+
+_Function: TypeAlias = Callable[[], object]
+_Inbox: TypeAlias = "SimpleQueue[_Function | None]"
+
+_MAX_SPARE = 16
+
+
+class Residents:
+    """Gives each owner a thread, until the owner is released. An owner runs one function at a time.
+
+    A released thread serves the next new owner, with its libraries' caches still warm. At the
+    limit, a new owner takes the idle thread that was used longest ago, or else waits for one.
+    """
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name = name
+        self._limit = limit
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.Lock()
+        self._idle: dict[object, _Inbox] = {}
+        self._busy: dict[_Inbox, object] = {}
+        self._spare: list[_Inbox] = []
+        self._waiting: deque[tuple[object, _Function, _Function]] = deque()
+
+    def submit(self, owner: object, function: _Function, done: _Function) -> None:
+        """Run `function` on an owner's thread, and then `done`, when that is free for the next."""
+        with self._lock:
+            if inbox := self._thread_for(owner):
+                self._start(inbox, owner, function, done)
+            else:
+                self._waiting.append((owner, function, done))
+
+    def release(self, owner: object) -> None:
+        """Note that an owner will submit no more."""
+        with self._lock:
+            if inbox := self._idle.pop(owner, None):
+                if len(self._spare) < _MAX_SPARE:
+                    self._spare.append(inbox)
+                else:
+                    inbox.put(None)
+
+    def _thread_for(self, owner: object) -> "_Inbox | None":
+        if owner in self._idle:
+            return self._idle.pop(owner)
+        if self._spare:
+            return self._spare.pop()
+        if len(self._idle) + len(self._busy) < self._limit:
+            inbox: _Inbox = SimpleQueue()
+            name = f"streamrt-{self._name}"
+            threading.Thread(target=_serve, args=[inbox], name=name, daemon=True).start()
+            return inbox
+        return self._idle.pop(next(iter(self._idle))) if self._idle else None
+
+    def _start(self, inbox: _Inbox, owner: object, function: _Function, done: _Function) -> None:
+        def work() -> None:
+            run_logged(function)
+            with self._lock:
+                self._idle[self._busy.pop(inbox)] = inbox
+                if self._waiting:
+                    self._start(self._idle.pop(owner), *self._waiting.popleft())
+            done()
+
+        self._busy[inbox] = owner
+        inbox.put(work)
+
+
+def _serve(inbox: _Inbox) -> None:
+    while work := inbox.get():
+        run_logged(work)
+        del work
