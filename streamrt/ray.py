@@ -2,15 +2,16 @@
 
 import operator
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, final
 
-from streamrt._model.errors import StreamrtError
+from streamrt._model.errors import StreamrtError, summary
 
 try:
     import ray
-    from ray import exceptions
+    from ray import cloudpickle, exceptions
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError("streamrt.ray needs Ray: pip install 'streamrt[ray]'") from error
 
@@ -92,7 +93,19 @@ class _Host:
         self._server = server()
 
     def call(self, *args: Any) -> Any:
-        return self._server(*args)
+        report, *results = self._server(*args)
+        report.failures = {index: _portable(error) for index, error in report.failures.items()}
+        return report, *results
+
+
+def _portable(error: Exception) -> Exception:
+    """Return an exception that survives the trip to the driver, with its traceback as a note."""
+    try:
+        twin: Exception = cloudpickle.loads(cloudpickle.dumps(error))  # type: ignore[no-untyped-call]
+    except Exception:
+        twin = RuntimeError(summary(error))
+    twin.add_note(f"In the actor:\n{''.join(traceback.format_exception(error))}")
+    return twin
 
 
 class _Actor:
@@ -121,6 +134,10 @@ class _Actor:
         # Each value is an argument of its own, so that Ray resolves references at the actor.
         call = self._handle.call.options(num_returns=1 + len(values))
         return list(call.remote(labels, *values))
+
+    def check(self, value: Any) -> None:
+        if not isinstance(value, ray.ObjectRef):
+            cloudpickle.dumps(value)  # type: ignore[no-untyped-call]
 
     def fetch(self, reference: Any) -> Any:
         _check_connected()

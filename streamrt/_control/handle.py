@@ -26,6 +26,7 @@ class Handle(Generic[T]):
 
     def __init__(self, job: Job | None, command: Compound) -> None:
         self._launched = job
+        self._cancelled = False
         self._stops_whole = command.stops_whole
         self._stop_may_spoil = command.stop_may_spoil
 
@@ -60,6 +61,7 @@ class Handle(Generic[T]):
     def _cancel(self) -> None:
         """Stop for a cancelled task, which thereby knows that the work may be cut short."""
         with lock:
+            self._cancelled = True
             self.stop()
             self._job.forgive()
 

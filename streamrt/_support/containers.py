@@ -8,26 +8,34 @@ object in the result, cycles included. Nothing recurses, so any depth will do.
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
+from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
 from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from types import BuiltinFunctionType, MemberDescriptorType
 from typing import Any, TypeAlias
 
-Leaf: TypeAlias = type | tuple[type, ...] | Callable[[Any], bool]
-"""What to look for: types, or a test. It is never asked about `ATOMS`."""
+Test: TypeAlias = Callable[[Any], bool]
+Leaf: TypeAlias = type | tuple[type, ...] | Test
+"""What to look for: types, or a test. `ATOMS`, and tuples of them, are never leaves."""
 
 ATOMS = frozenset({bool, bytes, complex, float, int, str, type(None)})
 """Types with nothing inside, for which callers may skip the walk."""
+
+_PLAIN = frozenset({tuple, list, dict})
 
 _MAX_OPAQUE_DEPTH = 200
 """A mapping that makes its values on demand can go on for ever without repeating an object."""
 
 
-def leaves(value: object, leaf: Leaf) -> list[Any]:
-    """Return the leaves of a value in order, each once."""
-    return _Walk(value, _test(leaf)).leaves
+def is_container(kind: type) -> bool:
+    """Return whether the walk enters the instances of a class."""
+    return _form(kind) is not None
+
+
+def leaves(value: object, leaf: Leaf, *, records: Test | None = None) -> list[Any]:
+    """Return the leaves of a value in order, each once. `records` is as for `Tree`."""
+    return _Walk(value, _test(leaf), records).leaves
 
 
 def map_leaves(change: Callable[[Any], object], value: object, leaf: Leaf) -> Any:
@@ -50,21 +58,69 @@ class Tree:
 
     It refers to a leaf through `leaves` alone, and to no container that it will rebuild, so later
     changes to those do not show. `snapshot` picks mutable containers to rebuild though they hold
-    no leaf.
+    no leaf. `records` picks other objects, such as dataclasses, whose attributes are entered too.
+    With `apart`, a leaf that is an item in several places has an entry for each.
     """
 
-    __slots__ = ("_nodes", "_root", "leaves")
+    __slots__ = ("_flat", "_nodes", "_root", "leaves")
 
     def __init__(
-        self, value: object, leaf: Leaf, snapshot: Callable[[Any], bool] | None = None
+        self,
+        value: object,
+        leaf: Leaf,
+        snapshot: Test | None = None,
+        *,
+        records: Test | None = None,
+        apart: bool = False,
     ) -> None:
-        walk = _Walk(value, _test(leaf))
+        is_leaf = _test(leaf)
+        self.leaves: list[Any] = []
+        self._flat: tuple[type, list[Any], list[Any], list[int]] | None = None
+        self._nodes: list[_Node] = []
+        self._root = None
+        if type(value) in _PLAIN and self._take_flat(value, is_leaf, records, apart):
+            if not (self.leaves or (snapshot and type(value) is not tuple and snapshot(value))):
+                self._flat, self._root = None, value
+            return
+        walk = _Walk(value, is_leaf, records, apart)
         self.leaves = walk.leaves
-        self._nodes = walk.plan(snapshot) if walk.nodes else []
-        self._root = None if self.leaves or self._nodes else value
+        if walk.nodes:
+            self._nodes = walk.plan(snapshot)
+        if not (self.leaves or self._nodes):
+            self._root = value
+
+    def _take_flat(self, value: Any, is_leaf: Test, records: Test | None, apart: bool) -> bool:
+        """Take apart a built-in container with no other inside, as most are, with no graph."""
+        kind, places = type(value), []
+        members = list(value.values() if kind is dict else value)
+        for place, x in enumerate(members):
+            if type(x) in ATOMS or (type(x) is tuple and ATOMS.issuperset(map(type, x))):
+                continue
+            if _form(type(x)) or (records and records(x)):  # type: ignore[arg-type]
+                return False
+            places.append(place)
+        if not apart and len({id(members[place]) for place in places}) < len(places):
+            return False
+        if is_leaf(value):
+            self.leaves = [value]
+            return True
+        holes = []
+        for place in places:
+            if is_leaf(members[place]):
+                self.leaves.append(members[place])
+                members[place] = None
+                holes.append(place)
+        self._flat = kind, list(value) if kind is dict else [], members, holes
+        return True
 
     def build(self) -> Any:
         """Return the value, with the leaves as they are now."""
+        if self._flat:
+            kind, keys, members, holes = self._flat
+            members = members.copy()
+            for place, leaf in zip(holes, self.leaves, strict=True):
+                members[place] = leaf
+            return kind(zip(keys, members, strict=True) if kind is dict else members)
         if not self._nodes:
             return self.leaves[0] if self.leaves else self._root
         # Empty containers come first, so that a cycle has something to point at.
@@ -80,7 +136,7 @@ class Tree:
         return made[len(self.leaves)]
 
 
-def _test(leaf: Leaf) -> Callable[[Any], bool]:
+def _test(leaf: Leaf) -> Test:
     if isinstance(leaf, type | tuple):
         return lambda member: isinstance(member, leaf)
     return leaf
@@ -93,7 +149,8 @@ class _Form:
         self.kind = kind
         self.base = base
         """The built-in type that holds the items, or `object` if attributes do."""
-        self.plain = kind in (tuple, list, dict)
+        self.plain = kind in _PLAIN
+        self.is_mapping = issubclass(kind, MutableMapping)
         members = [(name, x) for each in kind.__mro__ for name, x in vars(each).items()]
         self.new: Callable[..., Any] = next(
             x for name, x in members if name == "__new__" and isinstance(x, BuiltinFunctionType)
@@ -114,7 +171,12 @@ def _form(kind: type) -> _Form | None:
     for base in (tuple, list, OrderedDict, dict):
         if issubclass(kind, base):
             return _Form(kind, base)
-    return _Form(kind, object) if issubclass(kind, MutableMapping) else None
+    return _attribute_form(kind) if issubclass(kind, MutableMapping) else None
+
+
+@lru_cache(maxsize=1024)
+def _attribute_form(kind: type) -> _Form:
+    return _Form(kind, object)
 
 
 class _Node:
@@ -167,8 +229,6 @@ class _Node:
 
     def inspect(self) -> None:
         """Find out whether a mapping's items and attributes are all that there is to it."""
-        if self.form.base is tuple or self.form.base is list:
-            return
         self.opaque = self.form.hides_state or any(
             isinstance(x, MutableSequence | MutableSet) and not isinstance(x, list)
             for x in self.members[self.size :]
@@ -203,6 +263,10 @@ class _Node:
                     passed.add(id(child.source))
                     found.append(child)
         return found[1:]
+
+    def parts(self, position: int) -> bool:
+        """Return whether a member can be replaced alone. An attribute follows its item."""
+        return position < self.size and not self.opaque
 
     @property
     def mutable(self) -> bool:
@@ -270,23 +334,27 @@ class _Walk:
 
     __slots__ = ("leaves", "nodes")
 
-    def __init__(self, value: object, is_leaf: Callable[[Any], bool]) -> None:
+    def __init__(
+        self, value: object, is_leaf: Test, records: Test | None, apart: bool = False
+    ) -> None:
         self.leaves: list[Any] = []
         self.nodes: list[_Node] = []
-        seen: dict[int, int | _Node | None] = {}
-        path: list[tuple[_Node | None, Iterator[tuple[int, Any]], int]]
-        path = [(None, enumerate([value]), 0)]
+        root = None if type(value) in ATOMS else self._meet(value, is_leaf, records)
+        if not isinstance(root, _Node):
+            return
+        seen: dict[int, int | _Node | None] = {id(value): root}
+        path = [(root, enumerate(root.members), 0)]
         while path:
             parent, members, depth = path[-1]
             for position, member in members:
                 if type(member) in ATOMS:
                     continue
-                if fresh := id(member) not in seen:
-                    seen[id(member)] = self._meet(member, is_leaf)
+                fresh = id(member) not in seen
+                if fresh or (apart and type(seen[id(member)]) is int and parent.parts(position)):
+                    seen[id(member)] = self._meet(member, is_leaf, records)
                 if (child := seen[id(member)]) is None:
                     continue
-                if parent:
-                    parent.links.append((position, child))
+                parent.links.append((position, child))
                 if isinstance(child, int):
                     continue
                 if fresh and not ATOMS.issuperset(map(type, child.members)):
@@ -300,19 +368,21 @@ class _Walk:
             else:
                 path.pop()
 
-    def _meet(self, member: object, is_leaf: Callable[[Any], bool]) -> int | _Node | None:
+    def _meet(self, member: object, is_leaf: Test, records: Test | None) -> int | _Node | None:
         if is_leaf(member):
             self.leaves.append(member)
             return len(self.leaves) - 1
         if (form := _form(type(member))) is None:  # type: ignore[arg-type]
-            return None
+            if not (records and records(member)):
+                return None
+            form = _attribute_form(type(member))  # type: ignore[arg-type]
         node = _Node(member, form)
-        if not form.plain:
+        if form.is_mapping and not form.plain:
             node.inspect()
         self.nodes.append(node)
         return node
 
-    def plan(self, snapshot: Callable[[Any], bool] | None) -> list[_Node]:
+    def plan(self, snapshot: Test | None) -> list[_Node]:
         """Return the containers to rebuild, each tuple after those that it needs."""
         chosen: set[_Node] = set()
         parents: dict[_Node | None, list[_Node]] = {}  # under None, those of the leaves
@@ -339,7 +409,7 @@ def _choose(
         if node not in chosen and (past_opaque or not node.opaque):
             chosen.add(node)
             pending += parents.get(node, ())
-            if node.attributes:
+            if node.attributes and is_container(node.form.kind):
                 pending += node.storage()
 
 
@@ -349,8 +419,8 @@ def _in_order_of_creation(nodes: list[_Node], first: int) -> list[_Node]:
         for node in nodes
         if not node.mutable
     }
-    if len(needs) < 2 and not any(node in needed for node, needed in needs.items()):
-        return nodes
+    if all(each.index > node.index for node, needed in needs.items() for each in needed):
+        return nodes[::-1]
     try:
         return list(TopologicalSorter(dict.fromkeys(nodes, ()) | needs).static_order())
     except CycleError:

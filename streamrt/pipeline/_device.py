@@ -8,73 +8,38 @@ because whatever fails on a lane's streams belongs to the one batch that is ther
 import inspect
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import partial
+from time import perf_counter
 from typing import Any
-
-import anyio
-from anyio.abc import TaskGroup
 
 from streamrt._model.errors import StreamError
 from streamrt._ops.elementwise import copy
 from streamrt._ops.uploads import upload
+from streamrt._runtime import tap, waiting
 from streamrt._runtime.ambient import StreamGuard
 from streamrt._runtime.device import Device
 from streamrt._runtime.event import Event
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
-from streamrt.pipeline._item import Item
+from streamrt._support.containers import Tree
+from streamrt._support.threads import Workers
+from streamrt.pipeline._arrays import download, finished, fits_a_device
+from streamrt.pipeline._batches import Owned, own_results, split_batch
+from streamrt.pipeline._context import traced_as
+from streamrt.pipeline._item import Item, Verdict
+from streamrt.pipeline._job import Job, Turn
 from streamrt.pipeline._launches import Launches
 from streamrt.pipeline._loop import Bell, Flag, within
-from streamrt.pipeline._stage import split_batch
+from streamrt.pipeline._stage import MAX_WORKERS
+from streamrt.pipeline._state import State
 from streamrt.pipeline._station import Station, Worker
-from streamrt.pipeline._tree import Tree
+from streamrt.pipeline._tasks import is_fault
 
-_FAULTS = (Exception, SystemExit)
-"""What fails an item and not the pipeline. A library's `sys.exit` must not end a server."""
-
-
-@dataclass
-class _Turn:
-    """How far a batch has come. The next batch on the replica takes each step after this one."""
-
-    enqueued: Flag
-    concluded: Flag
-
-
-@dataclass
-class _Job:
-    """One batch in a lane."""
-
-    items: list[Item]
-    copies: Stream
-    compute: Stream
-    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
-    outputs: dict[Item, Tree] = field(default_factory=dict)
-    failures: dict[Item, BaseException] = field(default_factory=dict)
-    span: tuple[Event, Event] | None = None
-
-    def live(self) -> list[Item]:
-        return [item for item in self.items if not (item.over or item in self.failures)]
-
-    def interrupt(self) -> None:
-        if all(item.over for item in self.items):
-            self.scope.cancel()
-
-    @contextmanager
-    def blaming(self, *items: Item) -> Iterator[None]:
-        """Keep what a block raises as the failure of some items, unless they have one."""
-        try:
-            yield
-        except (*_FAULTS, anyio.get_cancelled_exc_class()) as error:
-            # On asyncio, a function that awaits a cancelled future raises as if it were cancelled.
-            if not isinstance(error, _FAULTS) and _cancelled():
-                raise
-            # From Python 3.12 this frame keeps contextlib's, which holds the error: a cycle.
-            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
-            for item in items:
-                self.failures.setdefault(item, error)
+_setups = Workers("setup", MAX_WORKERS)
+"""Plain setups, and searches of states. One that never returns keeps its thread."""
 
 
 class Replica(Worker):
@@ -87,17 +52,20 @@ class Replica(Worker):
         self._device = device
         self._inbox: deque[list[Item]] = deque()
         self._arrival = Bell(self.flow.loop)
-        self._state: list[Any] = []
-        self._last_turn: _Turn | None = None
+        self._state = State()
+        self._home = Context()
+        """The variables under which `setup` runs."""
+        self._jobs: deque[Job] = deque()
+        self._last_turn: Turn | None = None
         self._last_work: Event | None = None
         self._origins: set[Device | None] = set()
         following = station.next
         self._hands_on_early = bool(following and following.stage.devices)
         self._downloads = bool(following and not following.stage.devices)
 
-    def start(self, tasks: TaskGroup) -> None:
+    def start(self) -> None:
         """Start the task that sets the replica up."""
-        tasks.start_soon(self._main, tasks, name=f"streamrt stage {self.label}")
+        self.flow.tasks.start(self._main, name=f"streamrt stage {self.label}")
 
     def give(self, batch: list[Item]) -> None:
         """Queue a batch for the next free lane."""
@@ -109,17 +77,22 @@ class Replica(Worker):
 
     def stop(self) -> None:
         """Let go of the replica's memory."""
-        self._state = []
+        self._state.args = []
         self._inbox.clear()
 
-    async def _main(self, tasks: TaskGroup) -> None:
+    def busy_since(self) -> float:
+        """Return since when the oldest batch has had only this stage's work to wait for."""
+        with suppress(IndexError):
+            job = self._jobs[0]
+            return max([job.called, *(verdict.time for verdict in job.awaited)])
+        return math.inf
+
+    async def _main(self) -> None:
         self.enter_stage()
+        self._home = copy_context()
         try:
             await self._device.prepare()
-            if self.stage.setup:
-                async with Stream(self._device, name=f"{self.label} setup"):
-                    state = await _call(self.stage.setup)
-                self._state = [state]
+            await self._set_up()
             lanes = [
                 [
                     Stream(self._device, name=f"{self.label} {use} {x}")
@@ -127,14 +100,39 @@ class Replica(Worker):
                 ]
                 for x in "ab"
             ]
-        except (*_FAULTS, anyio.get_cancelled_exc_class()) as error:
+        except BaseException as error:
+            if not is_fault(error):
+                raise
             self.flow.started(self, error)
-            if isinstance(error, _FAULTS):
-                return
-            raise
-        for copies, compute in lanes:
-            tasks.start_soon(self._serve, copies, compute, name=f"streamrt stage {self.label}")
+            return
+        for lane in lanes:
+            self.flow.tasks.start(self._serve, *lane, name=f"streamrt stage {self.label}")
         self.flow.started(self)
+
+    async def _set_up(self) -> None:
+        if not (setup := self.stage.setup):
+            return
+        async with Stream(self._device, name=f"{self.label} setup"):
+            if inspect.iscoroutinefunction(setup):
+                state = setup()
+            else:
+                async with self.flow.setting_up:
+                    state = await waiting.in_thread(_setups, partial(copy_context().run, setup))
+            state = await state if inspect.isawaitable(state) else state
+        self._state.args = [state]
+
+    async def _restore(self) -> None:
+        """Set the state up again if it is spoiled, or if the last attempt at that failed."""
+        state = self._state
+        if state.in_doubt:
+            memory = await waiting.in_thread(_setups, state.memory)
+            self.restart_for(await state.verdict(memory), state)
+        if not (state.args or self.flow.ended):
+            self.station.withdraw(self)  # other replicas can take the work meanwhile
+            try:
+                await within(self._home.copy(), self._set_up())
+            finally:
+                self.station.offer(self)
 
     async def _serve(self, copies: Stream, compute: Stream) -> None:
         try:
@@ -142,56 +140,84 @@ class Replica(Worker):
                 while True:
                     while not self._inbox:
                         await self._arrival.wait()
-                    job = _Job(self._inbox.popleft(), copies, compute)
+                    job = Job(self._inbox.popleft(), copies, compute)
                     await within(self.context_for(job.items), self._process(job))
                     del job
         finally:
             self.flow.abort()  # only a cancel ends a lane, and no item may wait for it after that
 
-    async def _process(self, job: _Job) -> None:
-        before, turn = self._last_turn, _Turn(self.flow.loop.flag(), self.flow.loop.flag())
+    async def _process(self, job: Job) -> None:
+        loop, state = self.flow.loop, self._state
+        before, turn = self._last_turn, Turn(loop.flag(), Verdict(loop.flag()))
         self._last_turn = turn
-        verdicts = {item.verdict for item in job.items if item.verdict is not None}
+        verdicts = [item.verdict for item in job.items if item.verdict is not None]
+        job.awaited = [*verdicts, before.concluded] if before else verdicts
+        self._jobs.append(job)
         for item in job.items:
             item.interrupt = job.interrupt
 
-        with job.scope, job.blaming(*job.items):
-            inputs = await self._bring_in(job)
-            if before:
-                await _passed(before.enqueued)
-            await self._run(job, inputs)
         inputs = {}
+        with job.blaming(*job.items):
+            inputs = await self._bring_in(job)
         if before:
             await _passed(before.enqueued)
-        turn.enqueued.set()
+        if self.stage.setup:
+            with job.blaming(*job.items):
+                await self._guard_state(job)
+        with job.scope, job.blaming(*job.items):
+            await self._run(job, inputs)
+        inputs.clear()
+        if not job.risky:
+            turn.enqueued.set()
         gone = self._hand_on(job, turn) if self._hands_on_early else set()
 
         # An earlier stage's failure follows the data to here. It must be theirs to report.
         for verdict in verdicts:
-            await _passed(verdict)
+            await _passed(verdict.reached)
         seconds = await self._finish(job)
         if before:
-            await _passed(before.concluded)
+            await _passed(before.concluded.reached)
+        if job.failures:
+            state.note_failure()
         for item in job.failures:
             self.flow.fail(self.station, [item], job.failures[item])
         completed = sum(item not in job.failures for item in job.outputs)
         for item in job.items:
             if item not in gone:
                 self.flow.advance(item)
-        turn.concluded.set()
-        self.station.release(self, seconds, completed)
+        turn.concluded.reach()
+        self._jobs.popleft()
         job.outputs.clear()
         job.failures.clear()
+        if job.risky:
+            await self._restore_between_calls()
+            turn.enqueued.set()
+        self.station.release(self, seconds, completed)
 
-    async def _bring_in(self, job: _Job) -> dict[Item, Any]:
+    async def _guard_state(self, job: Job) -> None:
+        """See that a call finds the state whole, and that no cancel reaches it through an input."""
+        for item in job.live():
+            if item.launches and item.verdict:  # a cancel would cut that stage's loop short
+                await _passed(item.verdict.reached)
+        await self._restore()
+
+    async def _restore_between_calls(self) -> None:
+        try:
+            await self._restore()
+        except BaseException as error:
+            if not is_fault(error):
+                raise
+            self.warn_of_failed_restart(error)
+
+    async def _bring_in(self, job: Job) -> dict[Item, Any]:
         """Enqueue the copies that give the stage its own tensors for each item."""
         inputs = {}
         with StreamGuard(job.copies):
             for event in {item.written for item in job.live() if item.written}:
                 event.block(job.copies)
             for item in job.live():
-                with job.blaming(item):
-                    tree = Tree(item.take())
+                with job.blaming(item), traced_as(item, bool(self.stage.batch)):
+                    tree = Tree(item.take(), fits_a_device, apart=True)
                     tree.leaves = [await self._fetch(leaf) for leaf in tree.leaves]
                     inputs[item] = tree.build()
         job.copies.record().block(job.compute)
@@ -208,7 +234,7 @@ class Replica(Worker):
         # The stage may write to its input, while the sender has yet to judge the original.
         return copy(leaf) if origin is here else leaf.to(here)
 
-    async def _run(self, job: _Job, inputs: dict[Item, Any]) -> None:
+    async def _run(self, job: Job, inputs: dict[Item, Any]) -> None:
         """Call the function, and take its results out of any buffers that it will use again."""
         if not (items := job.live()):
             return
@@ -216,44 +242,53 @@ class Replica(Worker):
         if self._last_work:
             self._last_work.block(job.compute)  # to the function, the two lanes are one stream
         start.record(job.compute)
+        state, batched = self._state, bool(self.stage.batch)
+        launches = Launches(items, state.note_stop)
+        job.called, job.risky = perf_counter(), bool(state.args)
         try:
-            with StreamGuard(job.compute), Launches(items):
-                outputs = await self._apply([inputs.pop(item) for item in items])
-                for tree in outputs:
-                    await tree.detach_on_loop()
-                job.outputs = dict(zip(items, outputs, strict=True))
+            with StreamGuard(job.compute), launches:
+                if batched and tap.observer:
+                    self.mark(items, job.compute)
+                results = await self._apply([inputs.pop(item) for item in items])
+                for item, result in zip(items, own_results(items, results, batched), strict=True):
+                    if isinstance(result, Owned):
+                        job.outputs[item] = result
+                    else:
+                        job.failures[item] = result
+            job.risky = job.risky and (launches.may_spoil or state.on_trial or state.in_doubt)
         finally:
+            state.on_trial = False
+            if job.scope.cancel_called:
+                state.note_stop()
+                job.risky = state.in_doubt
             self._last_work = end.record(job.compute)
             job.span = start, end
 
-    async def _apply(self, values: list[Any]) -> list[Tree]:
+    async def _apply(self, values: list[Any]) -> list[Any]:
         if not self.stage.batch:
-            return [Tree(await _call(self.stage.fn, values.pop(), *self._state))]
+            return [await _call(self.stage.fn, values.pop(), *self._state.args)]
         size = len(values)
-        return list(map(Tree, split_batch(await _call(self.stage.fn, values, *self._state), size)))
+        return split_batch(await _call(self.stage.fn, values, *self._state.args), size)
 
-    def _hand_on(self, job: _Job, turn: _Turn) -> set[Item]:
+    def _hand_on(self, job: Job, turn: Turn) -> set[Item]:
         """Pass items to the next device stage, whose streams will do the waiting."""
         going = [item for item in job.live() if item in job.outputs]
         for item in going:
-            with job.blaming(item):
-                item.value = job.outputs[item].build()
+            item.value = job.outputs[item].value
             item.written, item.verdict = self._last_work, turn.concluded
-        going = [item for item in going if item not in job.failures]
-        for item in going:
             self.flow.advance(item)
         return set(going)
 
-    async def _finish(self, job: _Job) -> float | None:
+    async def _finish(self, job: Job) -> float | None:
         """Wait for the batch, find all its failures, and return its time on the device."""
-        for item, tree in job.outputs.items():
-            with job.blaming(item):
-                if self._downloads and not item.over:
-                    await self._download(tree)
+        for item, (value, tensors) in job.outputs.items():
+            with job.blaming(item), traced_as(item, bool(self.stage.batch)):
+                if self._downloads and tensors and not item.over:
+                    item.value = await self._download(value, tensors)
                 else:
-                    await tree.wait()
-                if not self._hands_on_early:
-                    item.value = tree.build()
+                    await finished(tensors)
+                    if not self._hands_on_early:
+                        item.value = value
         # What is left spoiled no result, so nothing says which item of the batch it belongs to.
         for stream in (job.copies, job.compute):
             with job.blaming(*job.items):
@@ -264,11 +299,14 @@ class Replica(Worker):
                 return end.elapsed(start)
         return None
 
-    async def _download(self, tree: Tree) -> None:
+    async def _download(self, value: Any, tensors: list[Tensor]) -> Any:
         assert self.station.next is not None
-        for tensor in tree.tensors:
+        tree = Tree(value, Tensor)
+        for tensor in tree.leaves:
             self.station.next.note_route(str(tensor.device), "host", "download")
-        await tree.download()
+        if len(tree.leaves) < len(tensors):  # the others are inside objects, and stay tensors
+            await finished(tensors)
+        return await download(tree)
 
 
 async def _call(function: Callable[..., Any], *args: object) -> Any:
@@ -291,7 +329,3 @@ async def _drain_fully(stream: Stream) -> None:
                 await stream.drain()
                 break
         raise
-
-
-def _cancelled() -> bool:
-    return anyio.current_effective_deadline() == -math.inf

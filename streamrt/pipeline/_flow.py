@@ -11,12 +11,15 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from time import perf_counter
 
+import anyio
+
 from streamrt.pipeline._errors import PipelineClosedError, StageError
 from streamrt.pipeline._item import Item
 from streamrt.pipeline._loop import Bell, Loop
 from streamrt.pipeline._stage import Stage
 from streamrt.pipeline._station import Station, Worker
 from streamrt.pipeline._statistics import SAMPLES, Latency, Statistics
+from streamrt.pipeline._tasks import Tasks
 
 
 class Flow:
@@ -24,11 +27,14 @@ class Flow:
 
     def __init__(self, stages: Sequence[Stage], capacity: int) -> None:
         self.loop = Loop()
+        self.tasks = Tasks(self.loop)
         self.lock = threading.RLock()
+        self.setting_up = anyio.Lock()
+        """Device stages take turns at plain setups, which seed and patch what is global."""
         self.capacity = capacity
-        self.closing = False
+        self.closing = self.resting = False
         self.changed = Bell(self.loop)
-        """Rings at each step of starting and of closing."""
+        """Rings at each step of starting and of coming to rest."""
         self.on_close: dict[Callable[[], None], None] = {}
         self.stations = [
             Station(self, stage, name, capacity)
@@ -51,6 +57,11 @@ class Flow:
     def workers(self) -> list[Worker]:
         """The workers of all stages."""
         return [worker for station in self.stations for worker in station.workers]
+
+    @property
+    def ended(self) -> bool:
+        """Whether `abort` has been called."""
+        return self._ended is not None
 
     # For workers, on any thread.
 
@@ -113,17 +124,34 @@ class Flow:
 
     # For the pipeline and its maps, on the loop.
 
-    async def wait_started(self) -> None:
-        """Wait until every worker is set up, or raise for the first that failed."""
+    async def start(self) -> None:
+        """Set every worker up, or raise for the first that failed."""
+        self.tasks.open(self._start_workers, self._outlast_workers)
         expected = len(self.workers)
         while True:
             reports = self._reports.copy()
             if error := next(filter(None, reports), None):
                 raise error
+            if self.ended:
+                raise PipelineClosedError("the pipeline was stopped while it was being set up")
             if len(reports) == expected:
                 break
             await self.changed.wait()
         self._began = perf_counter()
+
+    def _start_workers(self) -> None:
+        if self.ended:
+            return
+        for station in self.stations:
+            if station.stage.max_wait:
+                self.tasks.start(station.keep_time)
+        for worker in self.workers:
+            worker.start()
+
+    async def _outlast_workers(self) -> None:
+        self.abort()
+        for worker in self.workers:
+            await worker.stopped()
 
     def admit(self, item: Item, on_entry: Callable[[], None] | None = None) -> bool:
         """Let an item in and return True, or else put it in line for the next free place."""
@@ -149,6 +177,7 @@ class Flow:
             return  # an abort has dealt with it
         del self._inside[item]
         item.launches = ()  # which refer back to it
+        item.lent = {}
         if item.over:
             item.value = None
         else:
@@ -162,7 +191,7 @@ class Flow:
                 self.stall(-1)
             if on_entry:
                 on_entry()
-        if self.closing:
+        if self.resting:
             self.changed.ring()
 
     def cancel(self, item: Item) -> None:
@@ -195,16 +224,23 @@ class Flow:
     async def drain(self) -> None:
         """Take no new items, and wait for the rest."""
         self._close()
+        await self.rest()
+
+    async def rest(self) -> None:
+        """Wait until no item is inside and every worker is idle."""
         self.flush()
         workers = self.workers
-        while self._inside or any(worker.load for worker in workers):
+        self.resting = True
+        while not self.ended and (self._inside or any(worker.load for worker in workers)):
             await self.changed.wait()
+        self.resting = False
 
     def abort(self) -> None:
         """Fail all that is still on its way, and stop the workers. Repeating it is harmless."""
-        if self._ended is not None:
+        if self.ended:
             return
         self._ended = perf_counter()
+        self.tasks.cancel()
         self._close()
         with self.lock:
             items = [*self._inside, *self._waiting]
@@ -228,8 +264,12 @@ class Flow:
     def statistics(self) -> Statistics:
         """Return a snapshot."""
         with self.lock:
-            elapsed = (self._ended or perf_counter()) - self._began
-            stages = [s.meter.read(s.name, len(s.queue), elapsed) for s in self.stations]
+            now = self._ended or perf_counter()
+            elapsed, stages = now - self._began, []
+            for each in self.stations:
+                starts = [worker.busy_since() for worker in each.workers]
+                running = [now - start for start in starts if start < now]
+                stages.append(each.meter.read(each.name, len(each.queue), elapsed, running))
         latency = Latency.of(self._latencies.copy())
         return Statistics(tuple(stages), elapsed, len(self._inside), self._completed, latency)
 

@@ -1,6 +1,7 @@
 """Host stages: long-lived threads that hand items straight on to the next stage."""
 
 import asyncio
+import math
 import threading
 from abc import abstractmethod
 from contextlib import suppress
@@ -10,16 +11,18 @@ from time import perf_counter
 from types import CoroutineType
 from typing import Any
 
-from anyio.abc import TaskGroup
-
 from streamrt._model.errors import StreamrtError
 from streamrt._runtime import tap
 from streamrt._runtime.stream import Stream
+from streamrt._support.containers import ATOMS
+from streamrt.pipeline._arrays import finished, on_host
+from streamrt.pipeline._batches import own_results, split_batch
+from streamrt.pipeline._context import traced_as
 from streamrt.pipeline._item import Item
 from streamrt.pipeline._launches import Launches
-from streamrt.pipeline._stage import ASYNC_ON_HOST, split_batch
+from streamrt.pipeline._stage import ASYNC_ON_HOST
+from streamrt.pipeline._state import State
 from streamrt.pipeline._station import Station, Worker
-from streamrt.pipeline._tree import ATOMS, Tree, on_host
 
 
 class ThreadedWorker(Worker):
@@ -38,7 +41,7 @@ class ThreadedWorker(Worker):
             daemon=True,
         )
 
-    def start(self, tasks: TaskGroup) -> None:
+    def start(self) -> None:
         """Start the thread."""
         self._thread.start()
 
@@ -70,7 +73,7 @@ class ThreadedWorker(Worker):
         if tap.observer:
             with suppress(StreamrtError):  # a gap in the trace must not cost an item
                 self._marks = self._marks or Stream("cpu", name=f"{self.label} calls")
-                self.context_for(items).run(self._marks.record)
+                self.context_for(items).run(self.mark, items, self._marks)
 
     @abstractmethod
     def _serve(self) -> None: ...
@@ -79,6 +82,10 @@ class ThreadedWorker(Worker):
 class HostWorker(ThreadedWorker):
     """One thread of a host stage."""
 
+    def __init__(self, station: Station) -> None:
+        super().__init__(station)
+        self._state = State()
+
     async def stopped(self) -> None:
         """Wait for the thread, unless it is in a function that nothing can interrupt."""
         if self.available and not self.load:
@@ -86,61 +93,102 @@ class HostWorker(ThreadedWorker):
 
     def _serve(self) -> None:
         try:
-            state = [_plain(self.stage.setup())] if self.stage.setup else []
+            self._set_up()
         except BaseException as error:
             self.flow.started(self, error)
             return
         self.flow.started(self)
         while batch := self._inbox.get():
-            self._process(batch, state)
+            self._process(batch)
             del batch
+        self._state.args = []
 
-    def _process(self, batch: list[Item], state: list[Any]) -> None:
-        flow, station = self.flow, self.station
+    def _set_up(self) -> None:
+        if self.stage.setup:
+            self._state.args = [_plain(self.stage.setup())]
+
+    def _restore(self) -> None:
+        """Set the state up again if it is spoiled, or if the last attempt at that failed."""
+        state = self._state
+        if state.in_doubt and (memory := state.memory()):
+            self.restart_for(asyncio.run(state.verdict(memory)), state)
+        if not state.args and not self.flow.ended:
+            self._set_up()
+
+    def _process(self, batch: list[Item]) -> None:
+        flow, station, state = self.flow, self.station, self._state
         seconds = None
+        if self.stage.setup and (state.in_doubt or not state.args):
+            try:
+                self._restore()
+            except BaseException as error:
+                flow.fail(station, batch, error)
         if live := [item for item in batch if not item.over]:
             self._mark(live)
-            start = perf_counter()
+            self.call_began = start = perf_counter()
             try:
-                self.context_for(live).run(self._call, live, state)
+                self.context_for(live).run(self._call, live)
             except BaseException as error:  # even SystemExit only fails the items
-                flow.fail(station, live, error)
-            seconds = perf_counter() - start
+                self._fail(live, error)
+            seconds, self.call_began = perf_counter() - start, math.inf
             self._mark(live)
         with flow.lock:
             completed = 0
             for item in batch:
                 completed += not item.over
                 flow.advance(item)
-            station.release(self, seconds, completed)
+            if not state.in_doubt:
+                station.release(self, seconds, completed)
+                return
+        try:
+            self._restore()
+        except BaseException as error:
+            self.warn_of_failed_restart(error)
+        station.release(self, seconds, completed)
 
-    def _call(self, items: list[Item], state: list[Any]) -> None:
-        with Launches(items):
+    def _fail(self, items: list[Item], error: BaseException) -> None:
+        self._state.note_failure()
+        self.flow.fail(self.station, items, error)
+
+    def _call(self, items: list[Item]) -> None:
+        with Launches(items, self._state.note_stop):
             if self.stage.batch:
-                self._call_with_batch(items, state)
+                items = self._call_with_batch(items)
             else:
-                items[0].value = _plain(self.stage.fn(on_host(items[0].take()), *state))
-        for item in items:
-            if type(item.value) not in ATOMS:
-                self._detach(item)
+                item = items[0]
+                item.value = on_host(item)
+                item.value = _plain(self.stage.fn(item.take(), *self._state.args))
+        if items := [item for item in items if type(item.value) not in ATOMS]:
+            self._hand_over(items)
 
-    def _call_with_batch(self, items: list[Item], state: list[Any]) -> None:
+    def _call_with_batch(self, items: list[Item]) -> list[Item]:
         for item in items:
+            if type(item.value) in ATOMS:
+                continue
             try:
-                item.value = on_host(item.value)
+                with traced_as(item, batched=True):
+                    item.value = on_host(item)
             except Exception as error:
                 self.flow.fail(self.station, [item], error)
         if items := [item for item in items if not item.over]:
-            results = _plain(self.stage.fn([item.take() for item in items], *state))
+            results = _plain(self.stage.fn([item.take() for item in items], *self._state.args))
             for item, result in zip(items, split_batch(results, len(items)), strict=True):
                 item.value = result
+        return items
 
-    def _detach(self, item: Item) -> None:
-        tree = Tree(item.take())
-        tree.detach()
-        if tree.tensors:
-            asyncio.run(tree.wait())  # so that a failure is pinned on this stage
-        item.value = tree.build()
+    def _hand_over(self, items: list[Item]) -> None:
+        """Make each result its item's own, and wait for it so that a failure is pinned here."""
+        owned = own_results(items, [item.take() for item in items], bool(self.stage.batch))
+        for item, result in zip(items, owned, strict=True):
+            if isinstance(result, BaseException):
+                self._fail([item], result)
+                continue
+            item.value = result.value
+            if result.tensors:
+                try:
+                    asyncio.run(finished(result.tensors))
+                except Exception as error:
+                    self._fail([item], error)
 
 
 def _plain(result: Any) -> Any:

@@ -1,15 +1,28 @@
 """An item on its way through a pipeline."""
 
-from collections.abc import Callable, Sequence
-from contextvars import Context, copy_context
+import math
+from collections.abc import Callable
+from contextvars import copy_context
 from time import perf_counter
 from typing import Any
-
-from structlog.contextvars import bind_contextvars, get_contextvars, unbind_contextvars
 
 from streamrt._runtime.event import Event
 from streamrt.pipeline._launches import Launches
 from streamrt.pipeline._loop import Flag
+from streamrt.pipeline._parcel import Lent
+
+
+class Verdict:
+    """Whether a device stage has finished a batch, and so knows whether it failed on its items."""
+
+    def __init__(self, reached: Flag) -> None:
+        self.reached = reached
+        self.time = math.inf
+
+    def reach(self) -> None:
+        """Say that it has."""
+        self.time = perf_counter()
+        self.reached.set()
 
 
 class Item:
@@ -21,8 +34,7 @@ class Item:
 
     # Set by a device stage that hands the item on before its work has finished.
     written: Event | None = None
-    verdict: Flag | None = None
-    """Set once that stage knows whether it failed on the item."""
+    verdict: Verdict | None = None
 
     interrupt: Callable[[], None] | None = None
     """How to tell the holder that the item is over."""
@@ -31,14 +43,19 @@ class Item:
     """Those of every stage so far, since an item is handed on before its work has finished."""
 
     error: Exception | None = None
+    has_tensors = True
+    """False saves looking for them."""
     over = False
     position = 0
     arrived = 0.0
     deaths = 0
 
-    def __init__(self, number: int, value: Any, deliver: Callable[["Item"], None]) -> None:
+    def __init__(
+        self, number: int, value: Any, lent: Lent, deliver: Callable[["Item"], None]
+    ) -> None:
         self.number = number
         self.value = value
+        self.lent = lent
         self.deliver = deliver
         self.context = copy_context()
         self.born = perf_counter()
@@ -65,25 +82,3 @@ class Item:
             raise self.error
         finally:
             self.error = None
-
-
-def labelled(stage: str, items: Sequence[Item], batched: bool) -> Context:
-    """Return the submitter's context variables, with the stage and item bound for structlog."""
-    context = items[0].context.copy()
-    if not batched:
-        context.run(bind_contextvars, stage=stage, item=items[0].number)
-        return context
-    # A batch must not pass for the work of its first submitter.
-    first = context.run(get_contextvars)
-    for item in items[1:]:
-        theirs = item.context.copy().run(get_contextvars)
-        differing = [key for key, value in first.items() if not _same(theirs.get(key), value)]
-        context.run(unbind_contextvars, *differing)
-    context.run(bind_contextvars, stage=stage, item=[item.number for item in items])
-    return context
-
-
-def _same(one: object, other: object) -> bool:
-    return one is other or (
-        isinstance(one, str | int) and type(one) is type(other) and one == other
-    )

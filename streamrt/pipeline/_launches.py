@@ -1,6 +1,6 @@
 """The device loops that a stage's function leaves running, which must not outlast their items."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from streamrt._control.handle import Handle, on_loop_launch
@@ -16,10 +16,11 @@ class Launches:
     or behind a shield, would take a stopped loop for a finished one, and might repeat it for ever.
     """
 
-    __slots__ = ("_handles", "_items", "_mates", "_open")
+    __slots__ = ("_handles", "_items", "_mates", "_on_stop", "_open")
 
-    def __init__(self, items: Sequence["Item"]) -> None:
+    def __init__(self, items: Sequence["Item"], on_stop: Callable[[], None]) -> None:
         self._items = items
+        self._on_stop = on_stop
         self._handles: list[Handle[Any]] = []
         self._mates: tuple[Item, ...] = ()
         """The items that a later stage has put in one batch with these."""
@@ -43,9 +44,16 @@ class Launches:
         if kind:
             self._stop(gently=False)
         elif self._handles:
+            if any(handle._cancelled and handle._stop_may_spoil for handle in self._handles):
+                self._on_stop()  # by a timeout of the function's own
             for item in self._items:
                 item.launches += (self,)
             self.stop_if_unwanted()
+
+    @property
+    def may_spoil(self) -> bool:
+        """Whether a cancel could yet leave memory spoiled."""
+        return any(handle._stop_may_spoil for handle in self._handles)
 
     def stop_if_unwanted(self) -> None:
         """Stop the loops if every item of the call is over."""
@@ -60,3 +68,5 @@ class Launches:
                 self._handles.append(handle)
             else:
                 handle._cancel()
+                if handle._stop_may_spoil:
+                    self._on_stop()

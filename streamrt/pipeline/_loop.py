@@ -1,15 +1,21 @@
 """The little that a pipeline needs of its event loop, in the loop's own primitives for speed."""
 
 import asyncio
+import signal
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from types import coroutine
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
 
 import sniffio
+
+T = TypeVar("T")
+
+_spawned: set["asyncio.Task[None]"] = set()
+"""asyncio itself keeps only weak references to its tasks."""
 
 
 class Flag(Protocol):
@@ -33,7 +39,8 @@ class Loop:
     _schedule: Callable[[Callable[[], None]], object]
 
     def __init__(self) -> None:
-        if sniffio.current_async_library() == "trio":
+        self._on_trio = sniffio.current_async_library() == "trio"
+        if self._on_trio:
             import trio
 
             self.flag, self.checkpoint = trio.Event, trio.lowlevel.checkpoint
@@ -48,6 +55,23 @@ class Loop:
     def is_here(self) -> bool:
         """Return whether the caller is on the loop's thread."""
         return threading.get_ident() == self._thread
+
+    def spawn(self, function: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
+        """Start a task that has no parent, which the loop cancels when it ends."""
+        name = "streamrt pipeline"
+        if self._on_trio:
+            import trio
+
+            trio.lowlevel.spawn_system_task(function, *args, name=name, context=copy_context())
+        else:
+            task = asyncio.create_task(function(*args), name=name)
+            _spawned.add(task)
+            task.add_done_callback(_spawned.discard)
+
+    def interrupt_main_task(self) -> None:
+        """Pass on a KeyboardInterrupt from a spawned task. asyncio has done so itself."""
+        if self._on_trio:
+            signal.raise_signal(signal.SIGINT)
 
     def soon(self, function: Callable[..., object], *args: object) -> None:
         """Call a function on the loop, in order. A burst of calls costs one wake-up."""
@@ -85,15 +109,15 @@ class Bell:
 
 
 @coroutine
-def within(context: Context, work: Coroutine[Any, Any, None]) -> Generator[Any, Any, None]:
+def within(context: Context, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
     """Await a coroutine under other context variables, without the cost of a task for it."""
     resume: Callable[[Any], Any] = work.send
     message = None
     while True:
         try:
             request = context.run(resume, message)
-        except StopIteration:
-            return
+        except StopIteration as stop:
+            return cast("T", stop.value)
         try:
             resume, message = work.send, (yield request)
         except BaseException as error:

@@ -1,17 +1,19 @@
 """The public face of a pipeline: its lifetime, and the two ways to put items in."""
 
 import itertools
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Coroutine, Iterable
 from typing import Any, Self, final
 
 import anyio
-from anyio.abc import TaskGroup
 
+from streamrt._runtime.ambient import refuse_in_capture
+from streamrt._support.containers import ATOMS
 from streamrt.pipeline._device import Replica
 from streamrt.pipeline._errors import PipelineClosedError
 from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._host import HostWorker
 from streamrt.pipeline._item import Item
+from streamrt.pipeline._parcel import Lent, Parcel
 from streamrt.pipeline._remote import RemoteWorker
 from streamrt.pipeline._results import Results
 from streamrt.pipeline._stage import Stage, count
@@ -27,7 +29,7 @@ class Pipeline:
     `ordered=False` as they finish.
 
     `async with` sets the stages up. A normal exit waits for the items inside; an exception or a
-    cancel drops them.
+    cancel drops them. Any task of the event loop may leave the block that another entered.
     """
 
     def __init__(
@@ -46,71 +48,61 @@ class Pipeline:
         self._capacity = count("max_in_flight", max_in_flight)
         self._ordered = bool(ordered)
         self._flow: Flow | None = None
-        self._tasks: TaskGroup | None = None
         self._numbers = itertools.count()
 
     async def __aenter__(self) -> Self:
-        if self._tasks:
+        if self._flow and not self._flow.ended:
             raise ValueError("this pipeline is already running; share it, and enter it only once")
         self._flow = flow = Flow(self._stages, self._capacity)
         self._numbers = itertools.count()
         _hire(flow)
-        self._tasks = tasks = await anyio.create_task_group().__aenter__()
         try:
-            for station in flow.stations:
-                if station.stage.max_wait:
-                    tasks.start_soon(station.keep_time)
-            for worker in flow.workers:
-                worker.start(tasks)
-            await flow.wait_started()
+            await flow.start()
         except BaseException:
-            await self._shut_down(flow, tasks)
+            await _shut_down(flow)
             raise
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        flow, tasks = self._flow, self._tasks
+        flow = self._flow
         assert flow is not None
-        assert tasks is not None
         try:
             if kind is None:
                 await flow.drain()
         finally:
-            await self._shut_down(flow, tasks)
+            await _shut_down(flow)
 
-    async def _shut_down(self, flow: Flow, tasks: TaskGroup) -> None:
-        # All that matters happens before the first await, since asyncio can cancel through shields.
-        self._tasks = None
-        flow.abort()
-        tasks.cancel_scope.shield = True
-        tasks.cancel_scope.cancel()
-        # The group is not shown the block's exception, which it would wrap in an ExceptionGroup.
-        await tasks.__aexit__(None, None, None)
-        with anyio.CancelScope(shield=True):
-            for worker in flow.workers:
-                await worker.stopped()
-
-    def _running(self) -> tuple[Flow, TaskGroup]:
-        if not (self._flow and self._tasks) or self._flow.closing:
+    def _running(self) -> Flow:
+        flow = self._flow
+        if not flow or flow.closing:
             raise PipelineClosedError(
                 "the pipeline is not running; use it inside `async with pipe`"
             )
-        if not self._flow.loop.is_here():
+        if not flow.loop.is_here():
             raise ValueError("a pipeline belongs to the event loop that entered it")
-        return self._flow, self._tasks
+        return flow
 
-    async def submit(self, item: Any) -> Any:
-        """Pass one item through, waiting for room if need be, and return its finished result.
+    def submit(self, item: Any) -> Coroutine[Any, Any, Any]:
+        """Pass one item through, waiting for room if need be. Await this for its finished result.
 
-        If a stage fails on it, this raises StageError. A cancel drops this item alone.
+        The item's arrays and tensors are the caller's again at once, even before the await. If a
+        stage fails on it, the await raises StageError. A cancel drops this item alone.
         """
-        return await self._submit(item, next(self._numbers))
+        lent: Lent = {}
+        if type(item) not in ATOMS:
+            refuse_in_capture("submit()")
+            parcel = Parcel(item, lent, lending=True)
+            del item
+            item = parcel.own()
+        return self._submit(item, lent)
 
-    async def _submit(self, value: Any, number: int) -> Any:
-        flow, _ = self._running()
+    async def _submit(self, value: Any, lent: Lent) -> Any:
+        flow = self._running()
+        number = next(self._numbers)
         await anyio.lowlevel.checkpoint_if_cancelled()
         delivered = flow.loop.flag()
-        item = Item(number, value, lambda _: delivered.set())
+        item = Item(number, value, lent, lambda _: delivered.set())
+        del value, lent  # or a stage that returns its input would seem to share it
         flow.admit(item)
         try:
             await delivered.wait()
@@ -127,7 +119,7 @@ class Pipeline:
         Use it as `async with pipe.map(source) as results`. An item's StageError is raised in the
         place of its result, or yielded with `return_exceptions`. Leaving the block drops the rest.
         """
-        return Results(*self._running(), source, self._ordered, return_exceptions)
+        return Results(self._running(), source, self._ordered, return_exceptions)
 
     def statistics(self) -> Statistics:
         """Return where the time has gone in this run, or in the last."""
@@ -137,6 +129,16 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return f"<streamrt.Pipeline {' -> '.join(stage.name for stage in self._stages)}>"
+
+
+async def _shut_down(flow: Flow) -> None:
+    # All that matters happens before the first await, since asyncio can cancel through shields.
+    flow.abort()
+    if not flow.tasks.done.is_set():
+        with anyio.CancelScope(shield=True):
+            await flow.tasks.done.wait()
+    if flow.tasks.crash:
+        raise flow.tasks.crash
 
 
 def _appetite(stage: Stage) -> int:

@@ -1,21 +1,24 @@
 """Remote stages, as the driver sees them: two threads for each actor, to send and to collect."""
 
+import math
 import threading
 from collections.abc import Sequence
 from functools import partial
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any
 
 from structlog.contextvars import get_contextvars
 
 from streamrt._support import log
+from streamrt._support.containers import ATOMS
+from streamrt.pipeline._arrays import on_host, writable
 from streamrt.pipeline._errors import PipelineClosedError
 from streamrt.pipeline._host import ThreadedWorker
 from streamrt.pipeline._item import Item
 from streamrt.pipeline._server import Server
 from streamrt.pipeline._stage import Actor, Cluster
 from streamrt.pipeline._station import Station
-from streamrt.pipeline._tree import ATOMS, on_host, writable
 
 _LAUNCHES = 3
 """How often a replacement may die while it sets up before its replica is given up."""
@@ -77,7 +80,7 @@ class RemoteWorker(ThreadedWorker):
             stage.setup,
             self.station.name,
             self._cluster.device,
-            bool(stage.batch),
+            stage.batch,
             stage._site,
         )
         self._actor = actor = self._cluster.launch(server, relay=self._relays)
@@ -131,23 +134,30 @@ class RemoteWorker(ThreadedWorker):
         for item in batch:
             try:
                 if not item.over:
-                    values[item] = on_host(item.value)
+                    values[item] = on_host(item)
             except Exception as error:
                 self.flow.fail(self.station, [item], error)
-        if actor and values:
-            items = list(values)
+        sent = self._start_call(actor, values) if actor else []
+        self._let_go([item for item in batch if item not in sent])
+        if not sent:
+            self.station.release(self)
+
+    def _start_call(self, actor: Actor, values: dict[Item, Any]) -> list[Item]:
+        """Send the items that can be sent and return them, and fail the others."""
+        while items := list(values):
             self._mark(items)
             try:
                 references = actor.send(self._labels(items), list(values.values()))
             except Exception as error:
-                self.flow.fail(self.station, items, error)
+                faults = _unsendable(actor, values) or dict.fromkeys(items, error)
+                for item, fault in faults.items():
+                    self.flow.fail(self.station, [item], fault)
+                    del values[item]
             else:
                 self.station.note_route(self._origin, "actors", "ray")
                 self._calls.put((actor, items, references))
-                self._let_go([item for item in batch if item not in values])
-                return
-        self._let_go(batch)
-        self.station.release(self)
+                break
+        return items
 
     def _labels(self, items: list[Item]) -> dict[str, Any]:
         """Return those of the submitter's structlog bindings that are sure to travel."""
@@ -167,22 +177,36 @@ class RemoteWorker(ThreadedWorker):
 
     def _conclude(self, actor: Actor, items: list[Item], references: Sequence[Any]) -> None:
         seconds = None
+        self.call_began = perf_counter()
         try:
-            seconds, results = actor.fetch(references[0]), references[1:]
-            if not self._relays:
-                results = [writable(actor.fetch(reference)) for reference in results]
+            report = actor.fetch(references[0])
         except Exception as error:
             if isinstance(error, self._cluster.death):
+                self.call_began = math.inf
                 self._mourn(actor, items, error)
                 return
             self.flow.fail(self.station, items, error)
         else:
-            for item, result in zip(items, results, strict=True):
-                item.value, item.deaths = result, 0
+            seconds = report.seconds
+            with self.flow.lock:
+                self.station.meter.restarts += report.restarts
+            for index, (item, result) in enumerate(zip(items, references[1:], strict=True)):
+                if index in report.failures:
+                    self.flow.fail(self.station, [item], report.failures[index])
+                else:
+                    self._receive(actor, item, result)
+        self.call_began = math.inf
         self._mark(items)
         completed = sum(not item.over for item in items)
         self._let_go(items)
         self.station.release(self, seconds, completed)
+
+    def _receive(self, actor: Actor, item: Item, reference: Any) -> None:
+        try:
+            item.value = reference if self._relays else writable(actor.fetch(reference))
+            item.deaths = 0
+        except Exception as error:
+            self.flow.fail(self.station, [item], error)
 
     def _mourn(self, actor: Actor, items: list[Item], error: Exception) -> None:
         """Retry or fail the items of an actor that died, and have it replaced."""
@@ -197,3 +221,13 @@ class RemoteWorker(ThreadedWorker):
         self.flow.fail(self.station, [x for x in items if not retries or x.deaths > retries], error)
         self.station.put_back(items)
         self.station.release(self)
+
+
+def _unsendable(actor: Actor, values: dict[Item, Any]) -> dict[Item, Exception]:
+    faults = {}
+    for item, value in values.items():
+        try:
+            actor.check(value)
+        except Exception as error:
+            faults[item] = error
+    return faults

@@ -1,23 +1,31 @@
 """`Pipeline.map`: a task that feeds a source in, and an iterator over what comes out."""
 
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any, Self, final
 
 import anyio
+import anyio.to_thread
 import numpy as np
-from anyio.abc import TaskGroup
 
 from streamrt._model.site import caller, on_behalf_of
+from streamrt._support.containers import ATOMS
 from streamrt.pipeline._errors import PipelineClosedError, StageError
 from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._item import Item
 from streamrt.pipeline._loop import Bell
-from streamrt.pipeline._tree import ATOMS, Tree
+from streamrt.pipeline._parcel import Lent, Parcel
+from streamrt.pipeline._tasks import is_fault
 
 _BURST = 64
 """Items pulled before other tasks get a turn."""
+
+_LOOP_COPY = 256 << 10
+"""Bytes that the event loop may copy itself. More would take longer than a trip to a thread."""
+
+_STORES = (list.__iter__, tuple.__iter__, deque.__iter__, np.ndarray.__iter__)
+"""How collections iterate that hold all their items already, and so cannot be refilling one."""
 
 _END = object()
 
@@ -34,18 +42,16 @@ class Results:
     def __init__(
         self,
         flow: Flow,
-        tasks: TaskGroup,
         source: Iterable[Any] | AsyncIterable[Any],
         ordered: bool,
         return_exceptions: bool,
     ) -> None:
         self._site = caller()
         self._flow = flow
-        self._tasks = tasks
         self._source: Iterator[Any] | AsyncIterator[Any] = (
             aiter(source) if isinstance(source, AsyncIterable) else iter(source)
         )
-        self._may_reuse_buffers = not isinstance(source, Sequence | np.ndarray)
+        self._stored = getattr(type(source), "__iter__", None) in _STORES
         self._ordered = ordered
         self._return_exceptions = return_exceptions
 
@@ -59,7 +65,7 @@ class Results:
         self._entered = self._left = self._exhausted = self._in_line = False
         self._feeding = anyio.CancelScope()
         self._fed = flow.loop.flag()
-        self._ending: Exception | None = None
+        self._ending: BaseException | None = None
         """What to raise after the last result."""
 
     async def __aenter__(self) -> Self:
@@ -69,7 +75,7 @@ class Results:
             raise PipelineClosedError("the pipeline has closed; use map() inside its `async with`")
         self._entered = True
         self._flow.on_close[self._feeding.cancel] = None
-        self._tasks.start_soon(self._feed, name="streamrt map")
+        self._flow.tasks.start(self._feed, name="streamrt map")
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -133,8 +139,12 @@ class Results:
                     await self._pull_all()
             finally:
                 await self._close_source()
-        except Exception as error:
-            self._ending = error
+        except BaseException as error:
+            if not is_fault(error):
+                raise
+            # The consumer must not take a cancel of the source's for its own.
+            cancelled = isinstance(error, anyio.get_cancelled_exc_class())
+            self._ending = None if cancelled else error
         finally:
             if not (self._exhausted or self._ending):
                 self._ending = PipelineClosedError(
@@ -168,14 +178,18 @@ class Results:
         if value is _END:
             self._exhausted = True
             return False
-        if self._may_reuse_buffers and type(value) not in ATOMS:
-            tree = Tree(value)
+        lent: Lent = {}
+        if type(value) not in ATOMS:
+            parcel = Parcel(value, lent, lending=self._stored)
             del value
-            await tree.detach_on_loop()
-            value = tree.build()
+            # An async source's buffer may be refilled by another task, as soon as that has a turn.
+            if parcel.survey() > _LOOP_COPY and isinstance(source, Iterator):
+                value = await anyio.to_thread.run_sync(parcel.finish)
+            else:
+                value = parcel.finish()
         if self._left or self._flow.closing:
             return False
-        item = Item(self._pulled, value, self._deliver)
+        item = Item(self._pulled, value, lent, self._deliver)
         self._pulled += 1
         self._flying[item] = None
         self._in_line = not self._flow.admit(item, self._on_entry)

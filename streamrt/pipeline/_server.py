@@ -1,8 +1,9 @@
 """Remote stages, as an actor sees them: a pipeline of one stage, on an event loop of its own."""
 
-import inspect
-from collections.abc import Awaitable, Callable
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
@@ -10,9 +11,22 @@ from anyio.from_thread import start_blocking_portal
 from structlog.contextvars import bound_contextvars
 
 from streamrt._model.site import Site, on_behalf_of
+from streamrt._runtime.tensor import Tensor
+from streamrt._support.containers import Tree
+from streamrt.pipeline._arrays import download, writable
 from streamrt.pipeline._errors import StageError
-from streamrt.pipeline._stage import Stage, split_batch
-from streamrt.pipeline._tree import Tree, writable
+from streamrt.pipeline._item import Item
+from streamrt.pipeline._stage import Stage
+
+
+@dataclass
+class Report:
+    """What became of one call, for a driver that may never see the results themselves."""
+
+    seconds: float
+    failures: dict[int, Exception]
+    """By position in the batch."""
+    restarts: int
 
 
 class Server:
@@ -24,17 +38,17 @@ class Server:
         setup: Callable[[], Any] | None,
         name: str,
         device: str,
-        batched: bool,
+        batch: int | None,
         site: Site,
     ) -> None:
         from streamrt.pipeline._pipeline import Pipeline
 
-        self._fn = fn
-        self._batched = batched
-        self._threaded = device == "host"
-        stage = Stage(self._apply, on=device, name=name, setup=setup)
+        # The driver forms the batches, so here one waits until it is flushed.
+        wait = float(sys.maxsize if batch else 0)
+        stage = Stage(fn, on=device, name=name, setup=setup, batch=batch, max_wait=wait)
         stage._site = self._site = site
-        self._pipe = Pipeline(stage)
+        self._pipe = Pipeline(stage, max_in_flight=batch or 1)
+        self._restarts = 0
         self._open = ExitStack()
         self._portal = self._open.enter_context(start_blocking_portal())
         try:
@@ -44,34 +58,27 @@ class Server:
             raise _cause(error) from None
 
     def __call__(self, labels: dict[str, Any], *values: Any) -> list[Any]:
-        """Return the seconds that a batch took, and then its results."""
-        start = perf_counter()
-        results = self._portal.call(self._submit, labels, writable(list(values)))
-        return [perf_counter() - start, *results]
+        """Return the report of a batch, and then its results."""
+        return self._portal.call(self._serve, labels, list(map(writable, values)))
 
-    async def _submit(self, labels: dict[str, Any], values: list[Any]) -> Any:
+    async def _serve(self, labels: dict[str, Any], values: list[Any]) -> list[Any]:
+        start, flow = perf_counter(), self._pipe._running()
         on_behalf_of.set(self._site)
-        # The driver has formed the batch, so here it is one item.
-        try:
-            with bound_contextvars(**labels):
-                tree = Tree(await self._pipe._submit(values, labels["item"]))
-        except StageError as error:
-            raise _cause(error) from None
-        await tree.download()
-        return tree.build()
-
-    def _apply(self, values: list[Any], *state: Any) -> Any:
-        size = len(values)
-        result = self._fn(values if self._batched else values[0], *state)
-        if not inspect.isawaitable(result):
-            return self._listed(result, size)
-        return result if self._threaded else self._listed_later(result, size)
-
-    def _listed(self, result: Any, size: int) -> list[Any]:
-        return split_batch(result, size) if self._batched else [result]
-
-    async def _listed_later(self, result: Awaitable[Any], size: int) -> list[Any]:
-        return self._listed(await result, size)
+        numbers = labels["item"] if isinstance(labels["item"], list) else [labels["item"]]
+        with bound_contextvars(**labels):
+            items = [Item(number, values.pop(0), {}, lambda _: None) for number in numbers]
+            for item in items:
+                flow.admit(item)
+            await flow.rest()
+            results, failures = [], {}
+            for index, item in enumerate(items):
+                try:
+                    results.append(await download(Tree(item.outcome(), Tensor)))
+                except StageError as error:
+                    results.append(None)
+                    failures[index] = _cause(error)
+        before, self._restarts = self._restarts, flow.stations[0].meter.restarts
+        return [Report(perf_counter() - start, failures, self._restarts - before), *results]
 
 
 def _cause(error: StageError) -> Exception:

@@ -6,11 +6,8 @@ from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, Protocol, final, runtime_checkable
 
-import numpy as np
-
 from streamrt._model.site import caller
 from streamrt._runtime.device import Device, DeviceLike, device
-from streamrt._runtime.tensor import Tensor
 
 MAX_WORKERS = 1024
 """How many threads one host stage may have."""
@@ -23,7 +20,10 @@ class Actor(Protocol):
         """Wait a while for the server to be set up, and return whether it is."""
 
     def send(self, labels: dict[str, Any], values: list[Any]) -> Sequence[Any]:
-        """Start a call. Return references to its duration and to each result."""
+        """Start a call. Return references to its `Report` and to each result."""
+
+    def check(self, value: Any) -> None:
+        """Raise if a value cannot be sent."""
 
     def fetch(self, reference: Any) -> Any:
         """Wait for what a reference stands for, and bring it here."""
@@ -53,9 +53,10 @@ class Stage:
     each, or `streamrt.ray.Actors`. With `setup`, each worker or replica first calls `setup()`,
     and then `fn(item, state)` with what that returned.
 
-    With `batch`, `fn` takes a list of up to that many items and returns a list of as many results.
-    An item waits `max_wait` seconds for others to join it. `retries` is how often an item is sent
-    again after the actor that had it has died.
+    With `batch`, `fn` takes a list of up to that many items. It returns a list, array or tensor
+    with an entry for each, or a tuple or mapping of such columns. An exception in place of a result
+    fails that item. An item waits `max_wait` seconds for others to join it. `retries` is how often
+    an item is sent again after the actor that had it has died.
     """
 
     def __init__(
@@ -132,20 +133,6 @@ def count(name: str, value: object, least: int = 1) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be {least} or more, not {value}")
     return int(value)
-
-
-def split_batch(results: object, size: int) -> list[Any]:
-    """Check what a batch stage returned. An array or a tensor counts as the list of its rows."""
-    if not isinstance(results, list | tuple | np.ndarray | Tensor):
-        raise TypeError(f"a batch stage must return a list, not {type(results).__name__}")
-    if isinstance(results, np.ndarray | Tensor) and not results.shape:
-        raise TypeError("a batch stage must return a list or a row for each item, not a 0-d value")
-    if len(results) != size:
-        raise ValueError(
-            f"a batch stage must return one result for each item: it was given {size} "
-            f"and returned {len(results)}"
-        )
-    return list(results)
 
 
 def _name_of(fn: object) -> str:

@@ -1,5 +1,6 @@
 """The queue in front of a stage, which forms batches and gives each to the least loaded worker."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from contextvars import Context
@@ -8,13 +9,17 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 import anyio
-from anyio.abc import TaskGroup
 from structlog.contextvars import bind_contextvars
 
 from streamrt._model.site import on_behalf_of
-from streamrt.pipeline._item import Item, labelled
+from streamrt._runtime.failure import Failure
+from streamrt._runtime.stream import Stream
+from streamrt._support import log
+from streamrt.pipeline._context import labelled, traced_as
+from streamrt.pipeline._item import Item
 from streamrt.pipeline._loop import Bell
 from streamrt.pipeline._stage import Stage
+from streamrt.pipeline._state import State
 from streamrt.pipeline._statistics import Meter
 
 if TYPE_CHECKING:
@@ -43,6 +48,7 @@ class Worker(ABC):
             self.label += f".{len(station.workers)}"
         self.load = 0
         self.available = False
+        self.call_began = math.inf
         station.workers.append(self)
         station.meter.replicas += 1
         station.meter.idle += 1
@@ -58,9 +64,31 @@ class Worker(ABC):
         context.run(on_behalf_of.set, self.stage._site)
         return context
 
+    def busy_since(self) -> float:
+        """Return when its unfinished call began to take its time, or infinity."""
+        return self.call_began
+
+    def restart_for(self, failure: Failure | None, state: State) -> None:
+        """If a failure has spoiled a state, drop the state so that it is set up again."""
+        if failure:
+            log.warning("a replica's state is spoiled", replica=self.label, why=str(failure))
+            state.args = []
+            with self.flow.lock:
+                self.station.meter.restarts += 1
+
+    def warn_of_failed_restart(self, error: BaseException) -> None:
+        """Log the failure of a setup that no item was waiting for. The next batch tries again."""
+        log.warning("a replica could not be set up again", replica=self.label, exc_info=error)
+
+    def mark(self, items: list[Item], stream: Stream) -> None:
+        """In a call's context, record an event for each item, by which a slice finds the call."""
+        for item in items:
+            with traced_as(item, bool(self.stage.batch)):
+                stream.record()
+
     @abstractmethod
-    def start(self, tasks: TaskGroup) -> None:
-        """Begin to set up. The tasks are cancelled when the pipeline ends."""
+    def start(self) -> None:
+        """Begin to set up."""
 
     @abstractmethod
     def give(self, batch: list[Item]) -> None:
@@ -165,7 +193,7 @@ class Station:
             if worker.available:
                 self._free[worker] = None
                 self.dispatch()
-            if self.flow.closing:
+            if self.flow.resting:
                 self.flow.loop.soon(self.flow.changed.ring)
 
     def offer(self, worker: Worker) -> None:

@@ -10,6 +10,10 @@ import numpy as np
 SAMPLES = 1024
 """How many of the latest durations the percentiles cover."""
 
+_STUCK_SECONDS = 0.1
+_STUCK_RATIO = 10
+"""A call is stuck after that long, once it has also taken so many times the usual slowest call."""
+
 
 @dataclass(frozen=True)
 class Latency:
@@ -31,7 +35,8 @@ class StageStatistics:
 
     They add up to the time elapsed. A stage is blocked while it is idle only because the pipeline
     has no room for more items, and starved while it is idle for any other reason. `latency` is
-    that of one call, and `routes` says how data has come in, by origin and destination.
+    that of one call, and `routes` says how data has come in, by origin and destination. `running`
+    is how long the oldest unfinished call has taken so far.
     """
 
     name: str
@@ -45,6 +50,7 @@ class StageStatistics:
     blocked: float
     latency: Latency
     routes: Mapping[tuple[str, str], str]
+    running: float
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,11 @@ class Statistics:
 
     @property
     def bottleneck(self) -> str | None:
-        """The name of the busiest stage, once any has done work."""
+        """The name of a stage that is stuck in a call, or else of the busiest, if any is."""
+        slowest = max(self.stages, key=lambda stage: stage.running)
+        usual = max(stage.latency.p99 for stage in self.stages)
+        if slowest.running > max(_STUCK_SECONDS, _STUCK_RATIO * usual):
+            return slowest.name
         busiest = max(self.stages, key=lambda stage: stage.busy)
         return busiest.name if busiest.busy else None
 
@@ -108,10 +118,10 @@ class Meter:
         self._calls.append(seconds)
         self.completed += completed
 
-    def read(self, name: str, queued: int, elapsed: float) -> StageStatistics:
-        """Return the totals so far."""
+    def read(self, name: str, queued: int, elapsed: float, running: list[float]) -> StageStatistics:
+        """Return the totals so far, given the seconds that each unfinished call has taken."""
         self.tick()
-        busy = min(self._busy / self.replicas, elapsed)
+        busy = min((self._busy + sum(running)) / self.replicas, elapsed)
         blocked = min(self._blocked / self.replicas, elapsed - busy)
         return StageStatistics(
             name=name,
@@ -125,4 +135,5 @@ class Meter:
             blocked=blocked,
             latency=Latency.of(self._calls),
             routes=dict(self.routes),
+            running=max(running, default=0.0),
         )

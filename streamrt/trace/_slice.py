@@ -49,7 +49,7 @@ def slice(  # noqa: A001
         refuse_existing(output)
 
     contexts, went_round, keys = set[int](), set[int](), set[str]()
-    for record in Reader(path, share(progress, 0, 0.2)):
+    for record in (reader := Reader(path, share(progress, 0, 0.2))):
         if type(record) is rec.Done and record.rounds and not record.error:
             went_round.add(record.id)
         elif type(record) is rec.Context:
@@ -57,6 +57,7 @@ def slice(  # noqa: A001
             keys.update(fields)
             if all(k in fields and _text(fields[k]) == _text(v) for k, v in where.items()):
                 contexts.add(record.id)
+    contexts |= _batches(reader, contexts, where)
     kept = _select(Reader(path, share(progress, 0.2, 0.7)), contexts, went_round)
     if not kept:
         wanted = " and ".join(f"{key}={_text(value)}" for key, value in where.items())
@@ -70,6 +71,22 @@ def slice(  # noqa: A001
         clear_values(output)
         _copy_values(cutter.values, source, folder)
     return len(kept)
+
+
+def _batches(reader: Reader, contexts: set[int], where: Mapping[str, object]) -> set[int]:
+    """Return the contexts of the pipeline batches in which a request's items ran with others'."""
+
+    def place(context: rec.Context, item: object) -> str:
+        return _text([context.task, context.fields.get("stage"), item])
+
+    ours = {place(reader.contexts[n], reader.contexts[n].fields.get("item")) for n in contexts}
+    return {
+        each.id
+        for each in reader.contexts.values()
+        if isinstance(items := each.fields.get("item"), list)
+        and any(place(each, item) in ours for item in items)
+        and all(k == "item" or _text(each.fields.get(k, v)) == _text(v) for k, v in where.items())
+    }
 
 
 def _copy_values(names: set[str], source: Path, target: Path) -> None:

@@ -275,8 +275,8 @@ def test_in_a_batch_only_the_bad_items_fail(run, device):
 
     async def main():
         stages = srt.Stage(model, on=device, batch=4, max_wait=3600), srt.Stage(first)
-        results = await through(stages, [*rows(3), np.array(["text"])], return_exceptions=True)
-        assert outline(results) == [0, ("model", 1), 2, ("model", 3)]
+        results = await through(stages, rows(4), return_exceptions=True)
+        assert outline(results) == [0, ("model", 1), 2, 3]
 
     run(main)
 

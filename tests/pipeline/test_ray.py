@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import signal
+import threading
 import time
 
 import numpy as np
@@ -115,6 +116,44 @@ def test_local_and_remote_stages_mix(run, ray):
     assert stages[2].busy > 0
 
 
+@pytest.mark.usefixtures("ray")
+def test_each_item_of_a_remote_batch_has_its_own_outcome():
+    class AwkwardError(Exception):
+        def __init__(self, number, reason):
+            super().__init__(f"{number} is {reason}")
+
+    def setup():
+        return srt.zeros((), "int64")
+
+    def model(numbers, total):
+        faults = {1: KeyError("one"), 2: AwkwardError(2, "even")}
+        if 5 in numbers:  # work that is abandoned spoils the state
+            with srt.capture() as net:
+                srt.add(total, 1, out=total)
+            hold = srt.testing.hold(srt.current_stream())
+            net.launch().stop()
+            hold.release()
+            raise ValueError("five")
+        return {"n": [faults.get(n, n) for n in numbers], "ten": np.array(numbers) * 10}
+
+    pipe = srt.Pipeline(
+        srt.Stage(model, on=far(device="cpu"), setup=setup, batch=5, max_wait=3600),
+        srt.Stage(lambda item: (item["n"], int(item["ten"])), on=near()),
+    )
+
+    async def main():
+        async with pipe:
+            got = await collect(pipe, [0, 1, 2, threading.Lock(), 4, 5], return_exceptions=True)
+        assert outline(got) == [(0, 0), *(("model", n) for n in (1, 2, 3)), (4, 40), ("model", 5)]
+        causes = [error.__cause__ for error in got[1:4]]
+        assert list(map(type, causes)) == [KeyError, RuntimeError, TypeError]
+        assert "2 is even" in str(causes[1])
+        assert 'raise ValueError("five")' in got[5].__cause__.__notes__[0]
+
+    trio.run(main)
+    assert [(s.completed, s.restarts) for s in pipe.statistics().stages] == [(2, 1), (2, 0)]
+
+
 def test_data_between_remote_stages_stays_off_the_driver(ray, monkeypatch):
     from streamrt.ray import _Actor
 
@@ -214,6 +253,7 @@ def test_an_abort_kills_a_busy_actor(tmp_path):
     async def fill_and_fail():
         async with srt.Pipeline(srt.Stage(work, on=far())) as pipe, pipe.map(range(9)):
             await eventually(stuck.is_symlink)
+            assert pipe.statistics().bottleneck == "work"
             explode()
 
     async def main():

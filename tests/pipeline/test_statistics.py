@@ -3,8 +3,8 @@
 import pytest
 
 import streamrt as srt
-from streamrt.pipeline import _flow, _host, _item, _statistics
-from tests.pipeline.rig import Turnstile, collect, plus_one, rows, same
+from streamrt.pipeline import _device, _flow, _host, _item, _statistics
+from tests.pipeline.rig import Turnstile, collect, plus_one, rows, same, settle
 from tests.support import background, eventually, explode
 
 
@@ -18,7 +18,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (_flow, _host, _item, _statistics):
+    for module in (_device, _flow, _host, _item, _statistics):
         monkeypatch.setattr(module, "perf_counter", clock)
     return clock
 
@@ -77,3 +77,44 @@ def test_items_are_counted_where_they_fail_and_devices_time_themselves(run, devi
     ]
     assert 0 < statistics.stages[1].busy <= statistics.elapsed
     assert statistics.stages[1].latency.p50 > 0
+
+
+@pytest.mark.parametrize("place", ["host", "function", "stream"])
+def test_a_stuck_stage_is_busy_and_the_bottleneck_whatever_came_before(run, device, clock, place):
+    gate, holds = Turnstile(), []
+
+    def slow(x):
+        clock.now += 1
+        return x
+
+    async def stuck(x):
+        if x and place == "stream":
+            holds.append(srt.testing.hold(srt.current_stream()))
+        elif x:
+            gate.seen.append(x)
+            await eventually(gate.opened.is_set)
+        return srt.zeros(1)
+
+    async def main():
+        middle = (
+            srt.Stage(lambda x: x and gate(x), name="stuck")
+            if place == "host"
+            else srt.Stage(stuck, on=device)
+        )
+        async with srt.Pipeline(srt.Stage(slow), middle, srt.Stage(same, on=device)) as pipe:
+            for _ in range(20):
+                await pipe.submit(0)
+            assert pipe.statistics().bottleneck == "slow"
+            async with background(pipe.submit, 1):
+                await eventually(lambda: gate.seen or holds)
+                await settle()
+                clock.now += 15
+                statistics = pipe.statistics()
+                gate.open()
+                for hold in holds:
+                    hold.release()
+        assert [stage.running for stage in statistics.stages] == [0, 15, 0]
+        assert statistics.stages[1].busy >= 15
+        assert statistics.bottleneck == "stuck"
+
+    run(main)

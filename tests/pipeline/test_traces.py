@@ -4,6 +4,8 @@ import json
 import sys
 from pathlib import Path
 
+import anyio
+import pytest
 from structlog.contextvars import bound_contextvars
 
 import streamrt as srt
@@ -52,3 +54,31 @@ def test_the_pipelines_own_work_is_put_down_to_the_users_lines(run, device, peer
     sites = [record for record in records if record["event"] == "site"]
     assert {Path(site["file"]).name for site in sites} == {"test_traces.py"}
     assert {site["line"] - line for site in sites} == {2, 3, 4, 5, 10}
+
+
+@pytest.mark.parametrize("on_host", [True, False])
+def test_a_batched_request_can_be_sliced_out(run, device, tmp_path, on_host):
+    path, one = tmp_path / "run.trace", tmp_path / "one.trace"
+
+    def model(numbers):
+        srt.full(2, sum(numbers), "int32")  # which no result leads back to
+        return numbers
+
+    async def request(pipe, number):
+        with bound_contextvars(request_id=f"r{number}"):
+            await pipe.submit(number)
+
+    async def main():
+        stage = srt.Stage(model, on="host" if on_host else device, batch=2, max_wait=3600)
+        with srt.trace.record(path):
+            async with srt.Pipeline(stage) as pipe:
+                for pair in (0, 1), (2, 3):
+                    async with anyio.create_task_group() as tasks:
+                        for number in pair:
+                            tasks.start_soon(request, pipe, number)
+
+    run(main)
+    srt.trace.slice(path, one, {"request_id": "r3"})
+    records = [json.loads(line) for line in one.read_text().splitlines()]
+    assert [r["op"] for r in records if r["event"] == "command"].count("full") == 1
+    assert {r.get("fields", {}).get("request_id") for r in records} == {None, "r3"}

@@ -1,0 +1,105 @@
+"""Dividing what a stage returned among the items of the call."""
+
+from collections.abc import Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from streamrt._runtime.tensor import Tensor
+from streamrt._support.containers import ATOMS, Tree
+from streamrt.pipeline._context import traced_as
+from streamrt.pipeline._item import Item
+from streamrt.pipeline._parcel import Parcel, needs_copy
+
+
+class Owned(NamedTuple):
+    """A result that is its item's alone, and the tensors in it, which may be unfinished."""
+
+    value: Any
+    tensors: list[Tensor]
+
+
+def own_results(items: list[Item], results: list[Any], batched: bool) -> list[Any]:
+    """Turn a list of results into one of `Owned` values and of exceptions that fail their items."""
+    # All are surveyed before any is copied. The last row would otherwise find itself alone, and
+    # keep the whole batch's array.
+    for index, item in enumerate(items):
+        kind = type(results[index])
+        if kind in ATOMS or (kind is np.ndarray and not needs_copy(results, index)):
+            results[index] = Owned(results[index], [])
+        elif not isinstance(results[index], BaseException):
+            try:
+                results[index] = Parcel(results[index], item.lent)
+                with traced_as(item, batched):
+                    results[index].survey()
+            except Exception as error:
+                results[index] = error
+    for index, parcel in enumerate(results):
+        if isinstance(parcel, Parcel):
+            try:
+                results[index] = Owned(parcel.finish(), parcel.tensors)
+                items[index].has_tensors = bool(parcel.tensors)
+            except Exception as error:
+                results[index] = error
+    return results
+
+
+def split_batch(results: object, size: int) -> list[Any]:
+    """Return each item's result, or the exception that fails it.
+
+    A column is a list with an entry for each item, or an array or tensor with a row for each. A
+    tuple or mapping holds columns, and each item gets the same structure.
+    """
+    if isinstance(results, Mapping) and not isinstance(results, MutableMapping):
+        results = dict(results)
+    if not isinstance(results, tuple | MutableMapping):
+        return _entries(results, size, "")
+    columns = _columns(results, size)
+    tree = Tree(results, lambda member: id(member) in columns, apart=True)
+    split = []
+    for entries in zip(*(columns[id(column)][1] for column in tree.leaves), strict=True):
+        tree.leaves = list(entries)
+        failures = [entry for entry in entries if isinstance(entry, BaseException)]
+        split.append(failures[0] if failures else tree.build())
+    return split
+
+
+def _columns(results: Any, size: int) -> dict[int, tuple[object, list[Any]]]:
+    """Return, by `id`, each column of a structure with its entries."""
+    columns, seen = {}, set()
+    pending = [(results, "result")]
+    for member, path in pending:
+        if member is None or id(member) in seen:
+            continue
+        seen.add(id(member))
+        if isinstance(member, tuple | MutableMapping):
+            pairs = enumerate(member) if isinstance(member, tuple) else member.items()
+            pending += [(x, f"{path}[{key!r}]") for key, x in pairs]
+        else:
+            columns[id(member)] = member, _entries(member, size, f" as {path}")
+    if not columns:
+        raise TypeError(f"a batch stage returned a {type(results).__name__} with no column{_HINT}")
+    return columns
+
+
+_HINT = "; a tuple or mapping holds columns, so return a list to give each item one entry"
+
+
+def _entries(column: Any, size: int, where: str) -> list[Any]:
+    hint = _HINT if where else ""
+    if not isinstance(column, list):
+        if not hasattr(column, "__dlpack__"):
+            raise TypeError(
+                "a batch stage must return an array, a tensor or a list, "
+                f"not {type(column).__name__}{where}{hint}"
+            )
+        if getattr(column, "shape", None) == ():
+            raise TypeError(
+                f"a batch stage must return a row for each item, not a 0-d value{where}{hint}"
+            )
+    if len(column) != size:
+        raise ValueError(
+            f"a batch stage must return one result for each item: it was given {size} "
+            f"and returned {len(column)}{where}{hint}"
+        )
+    return list(column)
