@@ -25,10 +25,10 @@ def is_referenced(holder: list[Any], index: int) -> bool:
 
 def is_shared(holder: list[Any], index: int) -> bool:
     """Return whether anything but the list can reach the memory of an array or PyTorch tensor."""
-    if is_referenced(holder, index):
+    if _references(holder, index) > _ONLY_THE_LIST:
         return True
     if type(holder[index]) is np.ndarray:  # a subclass may keep more, such as a mask
-        return _array_is_shared([holder[index]])
+        return not holder[index].flags.owndata and _view_is_shared([holder[index]])
     return not is_torch_tensor(holder[index]) or _tensor_is_shared(holder, index)
 
 
@@ -39,7 +39,7 @@ def _references(holder: list[Any], index: int) -> int:
 _ONLY_THE_LIST = _references([object()], 0)
 
 
-def _array_is_shared(owner: list[Any]) -> bool:
+def _view_is_shared(owner: list[Any]) -> bool:
     while isinstance(owner[0].base, np.ndarray):
         owner[0] = owner[0].base
         if _references(owner, 0) > _ONLY_THE_LIST + 1:  # its view holds it too

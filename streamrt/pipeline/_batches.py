@@ -1,7 +1,8 @@
 """Dividing what a stage returned among the items of the call."""
 
 from collections.abc import Mapping, MutableMapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from streamrt.pipeline._item import Item
 from streamrt.pipeline._parcel import Parcel, needs_copy
 
 
-class Owned(NamedTuple):
+@dataclass(slots=True)
+class Owned:
     """A result that is its item's alone, and the tensors in it, which may be unfinished."""
 
     value: Any
@@ -35,7 +37,7 @@ def own_results(items: list[Item], results: list[Any], batched: bool) -> list[An
             except Exception as error:
                 results[index] = error
     for index, parcel in enumerate(results):
-        if isinstance(parcel, Parcel):
+        if type(parcel) is Parcel:
             try:
                 results[index] = Owned(parcel.finish(), parcel.tensors)
                 items[index].has_tensors = bool(parcel.tensors)

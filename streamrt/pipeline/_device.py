@@ -281,7 +281,8 @@ class Replica(Worker):
 
     async def _finish(self, job: Job) -> float | None:
         """Wait for the batch, find all its failures, and return its time on the device."""
-        for item, (value, tensors) in job.outputs.items():
+        for item, output in job.outputs.items():
+            value, tensors = output.value, output.tensors
             with job.blaming(item), traced_as(item, bool(self.stage.batch)):
                 if self._downloads and tensors and not item.over:
                     item.value = await self._download(value, tensors)

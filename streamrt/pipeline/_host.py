@@ -153,12 +153,12 @@ class HostWorker(ThreadedWorker):
     def _call(self, items: list[Item]) -> None:
         with Launches(items, self._state.note_stop):
             if self.stage.batch:
-                items = self._call_with_batch(items)
+                items = [x for x in self._call_with_batch(items) if type(x.value) not in ATOMS]
             else:
                 item = items[0]
                 item.value = on_host(item)
                 item.value = _plain(self.stage.fn(item.take(), *self._state.args))
-        if items := [item for item in items if type(item.value) not in ATOMS]:
+        if items and type(items[0].value) not in ATOMS:
             self._hand_over(items)
 
     def _call_with_batch(self, items: list[Item]) -> list[Item]:
