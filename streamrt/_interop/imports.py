@@ -118,9 +118,9 @@ def side_line(device: Device) -> Line:
         return device._side.for_import()
 
 
-def arrive(line: Line, site: Site, regions: Sequence[Region], after: Sequence[Stamp] = ()) -> Stamp:
-    """Make regions wait for what is on a side line's queue and for `after`, and close the line."""
+def arrive(line: Line, site: Site, regions: Sequence[Region]) -> Stamp:
+    """Make regions wait for what is on a side line's queue, and close the line."""
     try:
-        return enqueue(line, Arrival(site, regions), after).stamp
+        return enqueue(line, Arrival(site, regions)).stamp
     finally:
         line.close()

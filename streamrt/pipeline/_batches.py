@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from streamrt._ops.parcel import Parcel, needs_copy
 from streamrt._runtime.tensor import Tensor
 from streamrt._support.containers import ATOMS, Tree
 from streamrt.pipeline._context import traced_as
 from streamrt.pipeline._item import Item
-from streamrt.pipeline._parcel import Parcel, needs_copy
 
 
 @dataclass(slots=True)

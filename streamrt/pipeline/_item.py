@@ -6,10 +6,10 @@ from contextvars import copy_context
 from time import perf_counter
 from typing import Any
 
+from streamrt._ops.parcel import Lent
 from streamrt._runtime.event import Event
 from streamrt.pipeline._launches import Launches
 from streamrt.pipeline._loop import Flag
-from streamrt.pipeline._parcel import Lent
 
 
 class Verdict:

@@ -6,6 +6,7 @@ from typing import Any, Self, final
 
 import anyio
 
+from streamrt._ops.parcel import Lent, Parcel
 from streamrt._runtime.ambient import refuse_in_capture
 from streamrt._support.containers import ATOMS
 from streamrt.pipeline._device import Replica
@@ -13,7 +14,6 @@ from streamrt.pipeline._errors import PipelineClosedError
 from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._host import HostWorker
 from streamrt.pipeline._item import Item
-from streamrt.pipeline._parcel import Lent, Parcel
 from streamrt.pipeline._remote import RemoteWorker
 from streamrt.pipeline._results import Results
 from streamrt.pipeline._stage import Stage, count

@@ -5,8 +5,12 @@ import threading
 
 import numpy as np
 import pytest
+import trio
+from structlog.testing import capture_logs
 
 import streamrt as srt
+from streamrt._runtime import callers, ordering
+from streamrt._support.residents import Residents
 from streamrt.testing import hold
 from tests.support import (
     allocated,
@@ -32,24 +36,171 @@ def test_a_module_runs_in_stream_order(run):
     run(main)
 
 
-async def test_nested_values_cross_both_ways_without_copies():
-    pair, made = collections.namedtuple("pair", "a b"), []
+async def test_nested_values_cross_both_ways_and_only_what_is_shared_is_copied():
+    pair, addresses = collections.namedtuple("pair", "a b"), []
 
     def work(items, *, scale):
         items["x"][0].mul_(scale)
-        made.append(items["x"][1].a + 1)
-        return {"new": [made[0]], "view": pair(items["x"][0][1:], "text"), "top": made[0].max(0)}
+        new = items["x"][1].a + 1
+        addresses.extend([new.data_ptr(), items["x"][0].data_ptr()])
+        return {"new": [new], "view": pair(items["x"][0][1:], "text"), "top": new.max(0)}
 
     x, y = (srt.full(3, n, device="cpu:2") for n in (1, 2))
     result = await srt.torch.call(work, {"x": (x, pair(y, None))}, scale=5)
     assert await values(x) == [5, 5, 5]
     assert (await result["top"].values.item(), result["view"].b) == (3, "text")
     assert result["new"][0].device is x.device
-    assert np.from_dlpack(result["new"][0]).ctypes.data == made[0].data_ptr()
-    with hold(x.device.default_stream):
-        srt.add(x, 1, out=x)
-        await assert_waits(result["view"].a.wait)
-    assert await values(result["view"].a) == [6, 6]
+    assert [np.from_dlpack(each).ctypes.data for each in (result["new"][0], x)] == addresses
+    await srt.add(x, 1, out=x).wait()
+    assert await values(result["view"].a) == [5, 5]
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda t: t, lambda t: t[:1], lambda t: t.detach(), lambda t: t.numpy(), lambda t: [{0: t}]],
+)
+def test_a_result_does_not_change_when_the_model_reuses_its_buffer(run, form):
+    async def first_of(result):
+        while isinstance(result, list | dict):
+            result = result[0]
+        return (await result.numpy() if isinstance(result, srt.Tensor) else result)[0]
+
+    async def main():
+        buffer = torch.zeros(2)
+        results = [await srt.torch.call(lambda n: form(buffer.fill_(n)), n) for n in range(3)]
+        assert [await first_of(result) for result in results] == [0, 1, 2]
+
+    run(main)
+
+
+async def test_a_reused_container_is_not_handed_over():
+    stats = {}
+    results = [await srt.torch.call(lambda n: stats.update(n=n) or stats, n) for n in range(2)]
+    assert results == [{"n": 0}, {"n": 1}]
+
+
+class Batch(dict):
+    pass
+
+
+@pytest.mark.parametrize("kind", [dict, Batch, collections.UserDict, collections.OrderedDict])
+async def test_mappings_cross_both_ways_and_their_updates_reach_the_caller(kind):
+    def step(state, log, trail):
+        state["steps"] += 1
+        state["previous"], state["x"] = state["x"], state["x"] + 1
+        del state["fresh"]
+        log.append("ran")
+        trail[:] = [trail[-1], state["x"] * 2]
+        return kind(y=-state["x"], log=log)
+
+    x, log, names = srt.zeros(1), [], np.array(["a"])
+    state, trail = kind(x=x, steps=0, fresh=True, names=names), [1, 2, x]
+    result = await srt.torch.call(step, state, log, trail=trail)
+    assert (type(result), await result["y"].item(), log) == (kind, -1, ["ran"])
+    assert (set(state), state["steps"]) == ({"x", "previous", "steps", "names"}, 1)
+    assert [await state["x"].item(), await trail[1].item(), len(trail)] == [1, 2, 2]
+    assert state["previous"] is trail[0] is x
+    assert state["names"] is names
+    assert result["log"] is log
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint16", "bfloat16"])
+async def test_a_change_to_a_reversed_view_reaches_its_tensor(dtype):
+    x = srt.zeros((2, 3), dtype)
+    await srt.torch.call(lambda t: t[0, :1].fill_(7), x[::-1, ::-1])
+    await srt.torch.call(lambda t, u: t[0, :1].fill_(5), x, x[::-1])
+    assert await values(x) == [[5, 0, 0], [0, 0, 7]]
+
+
+async def test_read_only_weights_are_shared_by_calls_that_run_side_by_side_and_fail():
+    weights, together, seen = srt.full(2, 3.0), threading.Barrier(3), []
+
+    def work(w):
+        seen.append(w.data_ptr())
+        together.wait()
+        explode()
+
+    async def request():
+        async with srt.Stream():
+            with pytest.raises(ZeroDivisionError):
+                await srt.torch.call(work, weights.readonly())
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(request)
+    assert await values(weights) == [3, 3]
+    assert seen == [np.from_dlpack(weights).ctypes.data] * 3
+
+
+async def test_a_write_to_a_read_only_argument_does_not_pass_in_silence():
+    weights = srt.zeros(2)
+    with pytest.raises(ValueError, match="wrote to a read-only argument"):
+        await srt.torch.call(torch.relu_, weights.readonly())
+    with pytest.raises(srt.StreamError, match="read-only"):
+        await weights.wait()
+
+
+async def test_autocast_belongs_inside_the_function():
+    model, x = torch.nn.Linear(2, 2), srt.zeros(2, "float32")
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="inside the function"):
+        await srt.torch.call(model, x)
+    assert (await srt.torch.call(torch.autocast("cpu")(model), x)).dtype == "bfloat16"
+
+
+def test_an_exception_after_a_cancel_is_logged_and_raised_nowhere(run):
+    async def main():
+        started, go = threading.Event(), threading.Event()
+        async with srt.Stream() as stream:
+            async with background(srt.torch.call, lambda: (started.set(), go.wait(), explode())):
+                await eventually(started.is_set)
+            assert [call.name for call in stream.device.status().stuck] == ["torch.call"]
+            go.set()
+        await eventually(lambda: "on purpose" in str(logs))
+
+    with capture_logs() as logs:
+        run(main)
+
+
+async def test_each_stream_keeps_one_thread_and_hands_it_on():
+    async def thread():
+        return await srt.torch.call(threading.current_thread)
+
+    pool, seen = srt.StreamPool(2), []
+    for _ in range(3):
+        async with pool.acquire():
+            outer = await thread()
+            async with pool.acquire():
+                seen.append({outer, await thread()})
+            assert await thread() is outer
+    assert seen == [seen[0]] * 3
+    assert len(seen[0]) == 2
+    for _ in range(3):
+        async with srt.Stream():
+            seen.append(await thread())
+    assert seen[-1] is seen[-2] is seen[-3]
+    assert seen[-1] not in seen[0]
+
+
+async def test_streams_past_the_limit_take_turns_at_the_threads(monkeypatch):
+    monkeypatch.setattr(callers, "stream_threads", Residents("stream", 2))
+    go, threads = threading.Event(), []
+
+    async def request():
+        async with srt.Stream():
+            await srt.torch.call(lambda: (threads.append(threading.get_ident()), go.wait()))
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(5):
+            nursery.start_soon(request)
+        await eventually(lambda: len(threads) == 2)
+        go.set()
+    await request()
+    assert (len(threads), len(set(threads))) == (6, 2)
+
+
+async def test_a_result_counts_as_written_by_its_call():
+    y = await srt.torch.call(torch.ones, 2)
+    assert [stamp.name for stamp in ordering.writers(y._region)] == ["torch.call"]
 
 
 async def test_views_that_pytorch_cannot_express():
@@ -103,15 +254,16 @@ async def test_grad_mode_does_not_leak():
         assert (enabled, await y.item()) == (False, 2)
 
 
-async def test_an_exception_spoils_only_what_was_changed():
+@pytest.mark.parametrize("view", [lambda t: t, lambda t: t.data, lambda t: t.numpy()])
+async def test_an_exception_spoils_all_that_could_have_been_written(view):
     def work(weights, state):
-        state[:1] += weights[:1]
+        view(state)[:1] = 9
         explode()
 
     async with srt.Stream():
         weights, state = srt.full(2, 1), srt.full(2, 1)
         with pytest.raises(ZeroDivisionError):
-            await srt.torch.call(work, weights, state)
+            await srt.torch.call(work, weights.readonly(), state)
         assert await values(weights) == [1, 1]
         with pytest.raises(srt.StreamError, match="on purpose"):
             await srt.torch.call(torch.neg, state)

@@ -148,6 +148,11 @@ class Parcel:
             return False
         return kind is _Kind.DATA or bool(_held_buffers(value))
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether `survey` has found anything for `finish` to copy."""
+        return bool(self._shared)
+
     def own(self) -> Any:
         """Return the value, with copies of whatever something else can reach."""
         self.survey()

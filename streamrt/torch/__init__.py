@@ -1,0 +1,14 @@
+"""PyTorch modules and functions as steps of a stream. Needs the `torch` extra."""
+
+from importlib import import_module as _import
+
+try:
+    _import("torch")
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "streamrt.torch needs PyTorch; run: pip install 'streamrt[torch]'", name="torch"
+    ) from error
+
+from streamrt.torch._call import call
+
+__all__ = ["call"]

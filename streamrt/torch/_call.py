@@ -1,0 +1,231 @@
+"""One call of a module or function, in a stream's order and on that stream's thread."""
+
+import contextvars
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from streamrt._interop.backend import handle_of, processor_of
+from streamrt._interop.exports import Export
+from streamrt._interop.external import Foreign
+from streamrt._interop.releasing import releaser
+from streamrt._model.errors import summary
+from streamrt._model.site import Site, caller, describe
+from streamrt._ops.parcel import Lent, Parcel
+from streamrt._runtime import ambient, janitor, loops, waiting
+from streamrt._runtime.callers import calling, on_stream_thread
+from streamrt._runtime.device import Device
+from streamrt._runtime.failure import FailedError, Failure
+from streamrt._runtime.job import Job
+from streamrt._runtime.regions import Region
+from streamrt._runtime.signals import lock
+from streamrt._runtime.stains import spoil
+from streamrt._runtime.submit import enqueue
+from streamrt._runtime.tensor import Tensor
+from streamrt._support import log
+from streamrt._support.containers import Tree
+from streamrt._support.updates import Updates
+from streamrt.backends.protocol import LEGACY_STREAM, UNKNOWN_STREAM
+from streamrt.torch._twins import Twin, adopt
+
+
+async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `fn(*args, **kwargs)` on the current stream, without gradients, and return its result.
+
+    Tensors become PyTorch tensors on the way in and come back as ours, also inside tuples, lists
+    and mappings. The result is the caller's alone, so what anything else can reach is copied.
+    The function runs on the stream's own thread, so it may synchronise. On a GPU this returns
+    once the function has enqueued its work.
+    """
+    ambient.refuse_in_capture("streamrt.torch.call()")
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise TypeError(f"call() runs a module or a plain function, not {fn!r}")
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        raise ValueError(
+            "an autocast block belongs to this thread, and the function runs on another; "
+            "put `with torch.autocast(...)` inside the function"
+        )
+    command = _TorchCall(caller(), fn, args, kwargs)
+    device = command.device = await waiting.opened_device(_device_of(command.reads))
+    _check_reach(device)
+    await loops.running().raise_if_cancelled()
+
+    line = ambient.current_stream(device)._line
+    if device.type == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        command.origin = torch.cuda.current_stream(device.index)
+    with lock:
+        job = enqueue(line, command)
+        line.finished(job.stamp).subscribe(partial(releaser.add, command.operands))
+        settled = line.settled(job.stamp)
+    try:
+        await (waiting.park(settled) if device.type == "cuda" else waiting.job_finished(job))
+    except BaseException:
+        with lock:
+            command.withdrawn.fire()
+            job.abandon()
+            job.forgive()
+            settled.subscribe(partial(janitor.later, command.report))
+        raise
+    device._check()
+    return command.conclude(job.failure)
+
+
+def _device_of(regions: Sequence[Region]) -> Device | None:
+    found = list(dict.fromkeys(region.device for region in regions))
+    if len(found) > 1:
+        raise ValueError(f"the tensors are on both {found[0]} and {found[1]}; move some with .to()")
+    return found[0] if found else None
+
+
+def _check_reach(device: Device) -> None:
+    if device.type not in {"cpu", "cuda"}:
+        raise ValueError(f"PyTorch cannot reach {device}; move the tensors with .to()")
+    if device.type == "cuda" and not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        raise ValueError(
+            f"this PyTorch was built without CUDA and cannot run on {device}; "
+            "install a CUDA build, or use the device 'cpu'"
+        )
+
+
+class _TorchCall(Foreign):
+    """One call. For ordering it writes all the tensors that it can, since it may work in place."""
+
+    has_call = aborts_at_exit = True
+    device: Device
+    origin: "torch.cuda.Stream | None" = None
+    """The caller's own stream in PyTorch."""
+
+    def __init__(
+        self, site: Site, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        callers_own: Lent = {}
+
+        def is_tensor(value: object) -> bool:
+            callers_own[id(value)] = value
+            return isinstance(value, Tensor)
+
+        given = (*args, *kwargs.values())
+        tree = Tree(given, is_tensor)
+        regions = [x._region for x in tree.leaves]
+        super().__init__("torch.call", site, regions, [r for r in regions if r.layout.writable])
+        self.operands: list[Any] = [fn, given, tree, callers_own]
+        """Kept until the device is done, or PyTorch's allocator might reuse their memory."""
+        self._keywords = list(kwargs)
+        self._context = contextvars.copy_context()
+        self._outcome: tuple[object, Updates, list[Any]] | None = None
+        self._error: BaseException | None = None
+        self._made: list[Region] = []
+        self._unsound: list[Region] = []
+        """What the function may have left half written, if it fails now."""
+
+    def conclude(self, failure: Failure | None) -> Any:
+        """Return or raise what the function did, or why it never ran."""
+        try:
+            if self._error:
+                raise self._error
+            if failure:
+                raise failure.receive()
+            assert self._outcome is not None
+            result, updates, new = self._outcome
+            updates.apply(new)
+            return result
+        finally:
+            self._outcome = self._error = None
+
+    def report(self) -> None:
+        """Log what the function raised, if it did, since its caller has stopped waiting."""
+        error, self._error = self._error, None
+        if error:
+            what = f"{self.name} at {describe(self.site)}"
+            log.warning("a call failed after it was cancelled", call=what, exc_info=error)
+        releaser.add([self._outcome])
+        self._outcome = None
+
+    async def work(self, job: Job) -> None:
+        """Run the function. If it raises, spoil every tensor that it could have written."""
+        await on_stream_thread(job, partial(self._context.run, self._run, job))
+        if self._error:
+            failure = Failure(self.name, self.site, f"failed: {summary(self._error)}")
+            failure.excuse()  # The caller gets the exception itself, or else the log does.
+            spoil(self._unsound, failure)
+            raise FailedError(failure)
+        if self._outcome is None:
+            job.check(self)
+        job.made(self._made)
+        self._made = []
+
+    def _run(self, job: Job) -> None:
+        exports: weakref.WeakSet[Export] = weakref.WeakSet()
+        with calling(job, self):
+            if job.abandoned:  # It may have waited long for a thread.
+                return
+            waiting.running_call.set(job.stamp)
+            try:
+                with self._thread_state(job):
+                    self._outcome = self._invoke(exports)
+            except BaseException as error:
+                self._error = error
+        if self.device.type == "cuda":
+            for export in exports:  # The function kept these, and could use them on any stream.
+                export.consumer = UNKNOWN_STREAM
+
+    @contextmanager
+    def _thread_state(self, job: Job) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if handle := handle_of(job.line):
+                index = self.device.index
+                # The context comes first, or PyTorch would "restore" GPU 0, and so open it.
+                stack.enter_context(processor_of(self.device).current())
+                stack.enter_context(torch.cuda.device(index))
+                stream = (
+                    torch.cuda.default_stream(index)
+                    if handle == LEGACY_STREAM
+                    else torch.cuda.ExternalStream(handle, index)  # type: ignore[no-untyped-call]
+                )
+                if self.origin is not None and self.origin != stream:
+                    stream.wait_stream(self.origin)  # It may still be loading the weights.
+                stack.enter_context(torch.cuda.stream(stream))
+            yield
+
+    def _invoke(self, exports: "weakref.WeakSet[Export]") -> tuple[object, Updates, list[Any]]:
+        fn, given, tree, callers_own = self.operands
+        twins = [Twin(x) for x in tree.leaves]
+        exports.update(twin.export for twin in twins)
+        tree.leaves = [twin.value for twin in twins]
+        args, tree.leaves = tree.build(), []
+        updates = Updates(zip(given, args, strict=True))
+        split = len(args) - len(self._keywords)
+        self._unsound = list(self.writes)
+        try:
+            # In a list, so that it can be handed on with no other reference left.
+            result = [fn(*args[:split], **dict(zip(self._keywords, args[split:], strict=True)))]
+        finally:
+            broken = [twin.region for twin in twins if twin.broke_its_promise()]
+            self._unsound += broken
+        if broken:
+            raise ValueError(
+                "the function wrote to a read-only argument, which is now spoiled; "
+                "work on its .clone(), or pass the tensor itself"
+            )
+        for twin in twins:
+            twin.put_back(twins)
+        self._unsound = []
+
+        del args
+        parcel = Parcel((result.pop(), updates.collect()), callers_own)
+        on_gpu = self.device.type == "cuda"
+        if parcel.survey() and on_gpu:
+            torch.cuda.current_stream().synchronize()  # Host memory may still be being filled.
+        owned = Tree(parcel.finish(), torch.Tensor)
+        if parcel.has_copies and on_gpu:
+            torch.cuda.current_stream().synchronize()  # Next, another stream may refill the buffer.
+        owned.leaves = [adopt(x, self.device) for x in owned.leaves]
+        self._made = [x._region for x in owned.leaves]
+        value, new = owned.build()
+        return value, updates, new

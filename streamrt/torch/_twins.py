@@ -1,0 +1,70 @@
+"""Our tensors as PyTorch's, and PyTorch's as ours."""
+
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from streamrt._interop import imports
+from streamrt._interop.exports import Export
+from streamrt._runtime.device import Device
+from streamrt._runtime.regions import Region
+from streamrt._runtime.signals import lock
+from streamrt._runtime.tensor import Tensor
+from streamrt.backends.protocol import UNKNOWN_STREAM
+
+_SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Twin:
+    """A PyTorch tensor for one of ours, during one call.
+
+    It shares the memory unless PyTorch cannot express the view: it has no negative strides, and
+    nothing would stop it from writing to memory that was lent to us read-only.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.region: Region = tensor._region
+        self._reversed = [axis for axis, step in enumerate(self.region.layout.strides) if step < 0]
+        if self._reversed:
+            flips = (
+                slice(None, None, -1 if a in self._reversed else 1) for a in range(tensor.ndim)
+            )
+            tensor = tensor[tuple(flips)]
+        with lock:
+            self.export = Export(tensor._region, None)  # The command covers what the call enqueues.
+        self._memory = from_dlpack(self.export.capsule(versioned=False, read_only=False))
+        whole = self.region.allocation.whole
+        if self._reversed:
+            self.value = self._flipped(self._memory)
+        else:
+            self.value = self._memory.clone() if whole and whole.layout.frozen else self._memory
+        self._version = self.value._version
+
+    def _flipped(self, value: torch.Tensor) -> torch.Tensor:
+        # PyTorch has few operators for the wider unsigned dtypes.
+        return value.view(_SIGNED[value.element_size()]).flip(self._reversed).view(value.dtype)
+
+    def was_changed(self) -> bool:
+        """Whether PyTorch has seen a write to the twin."""
+        return self.value._version != self._version
+
+    def broke_its_promise(self) -> bool:
+        """Whether memory that counts as only read has been written."""
+        return self.value is self._memory and not self.region.layout.writable and self.was_changed()
+
+    def put_back(self, twins: "list[Twin]") -> None:
+        """Write a reversed copy back, unless that could undo a write through another argument."""
+        if self._reversed and self.region.layout.writable:
+            others = (each.region for each in twins if each is not self)
+            if self.was_changed() or not any(map(self.region.overlaps, others)):
+                self._memory.copy_(self._flipped(self.value))
+
+
+def adopt(value: torch.Tensor, home: Device) -> Tensor:
+    """Return a tensor over the result of a call on a device, whose stream is current."""
+    value = value.detach().resolve_neg()
+    device = imports.device_of(value)
+    if device.type == "cpu":
+        return imports.take(value, home if home.type == "cpu" else device, None)
+    if device is home:
+        return imports.take(value, device, UNKNOWN_STREAM)
+    return imports.from_dlpack(value)
