@@ -70,6 +70,7 @@ def _columns(results: Any, size: int) -> dict[int, tuple[object, list[Any]]]:
     """Return, by `id`, each column of a structure with its entries."""
     columns, seen = {}, set()
     pending = [(results, "result")]
+    attributes: list[Any] = []
     for member, path in pending:
         if member is None or id(member) in seen:
             continue
@@ -77,10 +78,17 @@ def _columns(results: Any, size: int) -> dict[int, tuple[object, list[Any]]]:
         if isinstance(member, tuple | MutableMapping):
             pairs = enumerate(member) if isinstance(member, tuple) else member.items()
             pending += [(x, f"{path}[{key!r}]") for key, x in pairs]
+            attributes += getattr(member, "__dict__", {}).values()
         else:
             columns[id(member)] = member, _entries(member, size, f" as {path}")
     if not columns:
         raise TypeError(f"a batch stage returned a {type(results).__name__} with no column{_HINT}")
+    # A tokeniser's output has a list of encodings beside its items, and its methods answer from the
+    # first. Each item keeps its own alone.
+    for x in attributes:
+        aside = type(x) is list and len(x) == size and id(x) not in seen
+        if aside and not any(type(entry) in ATOMS or id(entry) in seen for entry in x):
+            columns[id(x)] = x, [[entry] for entry in x]
     return columns
 
 

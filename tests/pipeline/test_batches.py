@@ -152,3 +152,13 @@ def test_a_batch_sees_only_the_variables_that_all_its_items_share(run, on):
 
     run(main)
     assert seen == [[None, None, model, uuid.UUID(int=7), None]] * 2
+
+
+def test_no_item_keeps_what_a_mapping_lists_for_the_others(run):
+    def tokenise(xs):
+        output = UserDict(ids=np.array(xs), mask=np.array(xs))
+        output.encodings, output.order = [range(x) for x in xs], ["ids", "mask"]
+        return output
+
+    for n, row in enumerate(run(through, [batched(tokenise, "host", 2)], range(4))):
+        assert (row["ids"], row.encodings, row.order) == (n, [range(n)], ["ids", "mask"])

@@ -1,0 +1,87 @@
+"""Random programs against a sequential NumPy model, beside loops and served requests."""
+
+import asyncio
+import gc
+import random
+import threading
+import time
+from functools import partial
+
+import trio
+
+import streamrt as srt
+from tests.conformance.programs import Player, random_step
+from tests.support import background
+from tools.soak.serving import calls, model_calls, pipeline
+from tools.soak.tasks import pause, together
+
+
+async def program(rng: random.Random, devices: list[srt.Device]) -> None:
+    player = Player(rng.choices(devices, k=2))
+    await player.start()
+    for _ in range(rng.randrange(1, 60)):
+        await player.step(*random_step(rng.choice))
+        if rng.random() < 0.05:  # a wait that may be cancelled at any stage
+            async with background(peek, rng.choice(player.tensors)):
+                await pause(rng)
+        if rng.random() < 0.02:
+            gc.collect(rng.choice([0, 0, 1]))
+    await player.finish()
+
+
+async def peek(tensor: srt.Tensor) -> None:
+    try:
+        await tensor.numpy()
+    except srt.StreamError:
+        return  # the model's own looks check these
+
+
+async def cancelled_request(rng: random.Random, devices: list[srt.Device]) -> None:
+    """Cancel an endless loop, whose state must then be that of a whole round."""
+    device = rng.choice(devices)
+    size = rng.choice([1, 100, 200_000 if device.type == "cpu" else 300])
+    a, b = (srt.zeros(size, "int64", device=device) for _ in range(2))
+    with srt.capture() as body:
+        srt.add(a, 1, out=a)
+        srt.add(b[::-1], 2, out=b[::-1])
+    going, resolve = srt.full((), True, device=device), rng.choice(["device", "host"])
+    loop = srt.While(going, body, max_rounds=2**60, resolve=resolve)
+
+    async def request() -> None:
+        async with srt.Stream(device):
+            await loop.run()
+
+    async with background(request):
+        await pause(rng)
+    assert (2 * await a.numpy() == await b.numpy()).all()
+
+
+async def burst(rng: random.Random, devices: list[srt.Device]) -> None:
+    """Run a few programs and requests at once."""
+    jobs = rng.choices(
+        [program, cancelled_request, calls, model_calls, pipeline], [3, 1, 1, 1, 1], k=3
+    )
+    await together([partial(job, random.Random(rng.random()), devices) for job in jobs])
+
+
+def soak(devices: list[srt.Device], seed: int, seconds: float, bursts: int | None = None) -> int:
+    """Run for a time or a number of bursts, on both loops at once, and return how many ran."""
+    deadline, errors, counts = time.monotonic() + seconds, [], [0, 0]
+
+    def runner(index: int) -> None:
+        rng = random.Random(f"{seed}/{index}")
+        try:
+            while time.monotonic() < deadline and counts[index] != bursts and not errors:
+                trio.run(burst, rng, devices) if index else asyncio.run(burst(rng, devices))
+                counts[index] += 1
+        except BaseException as error:
+            errors.append(error)
+
+    threads = [threading.Thread(target=runner, args=[index], daemon=True) for index in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if errors:
+        raise errors[0]
+    return sum(counts)
