@@ -46,6 +46,10 @@ class Call(Command):
         self._regions = regions
         self._context = contextvars.copy_context()
 
+    def arguments(self) -> Sequence[object]:
+        """Return what the function is given."""
+        return self.args
+
     async def perform(self, job: Job) -> None:
         """Wait for the stream, run the function, and put back what it wrote."""
         lane = await job.on(self.device)

@@ -62,6 +62,10 @@ class Command:
             return Failure.raised(self.name, self.site, error)
         return None
 
+    def arguments(self) -> Sequence[object]:
+        """Return what the program's function is given, if the command runs one."""
+        return ()
+
     def parts(self) -> Sequence["Command"]:
         """Return what a capture records for this command."""
         return (self,)

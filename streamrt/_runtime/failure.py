@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 from streamrt._model.errors import DeviceLostError, StreamError, StreamrtError, summary
 from streamrt._model.site import Site, describe
-from streamrt._runtime import janitor
+from streamrt._runtime import janitor, tap
 from streamrt._runtime.signals import lock
 from streamrt._runtime.tracebacks import drop_variables
 from streamrt._support import log
@@ -53,6 +53,8 @@ class Failure:
         """Note that the program knows of the failure, so that no stream need keep it."""
         with lock:
             self.received = True
+            if tap.observer:
+                tap.observer.received(self)
             while self.keepers:
                 self.keepers.pop().failures.pop(self, None)
 

@@ -8,7 +8,7 @@ from math import inf
 
 from streamrt._runtime.callers import running_calls
 from streamrt._runtime.job import Job
-from streamrt._runtime.line import Line
+from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.signals import lock
 from streamrt._support import log
 
@@ -55,11 +55,15 @@ def _calls(lines: Iterable[Line]) -> Iterator[tuple[Job, bool]]:
             yield job, held
 
 
+def unfinished(lines: Iterable[Line]) -> list[Stamp]:
+    """Return the calls that have not finished, oldest first."""
+    with lock:
+        return [job.stamp for job, _ in _calls(lines)]
+
+
 def report(lines: Iterable[Line]) -> None:
     """Name the calls that are about to be dropped."""
-    with lock:
-        dropped = [job.stamp for job, _ in _calls(lines)]
-    if dropped:
+    if dropped := unfinished(lines):
         log.warning(
             "the program exits with calls that have not finished",
             count=len(dropped),

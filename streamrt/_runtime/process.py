@@ -14,7 +14,7 @@ from streamrt.backends import registry
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
-    from streamrt._runtime.line import Line
+    from streamrt._runtime.line import Line, Stamp
 
 _FORKED = (
     "this process was forked after streamrt had opened a device, and a device's threads do not "
@@ -60,10 +60,20 @@ with suppress(RuntimeError):  # the exit has begun already
     threading._register_atexit(last_calls.finish, _Lines())  # type: ignore[attr-defined]
 
 
+def finish_calls() -> None:
+    """As the program exits, wait for the calls that can finish."""
+    last_calls.finish(_Lines())
+
+
+def unfinished_calls() -> "list[Stamp]":
+    """Return the calls that an exit now would drop."""
+    return last_calls.unfinished(_Lines())
+
+
 @atexit.register
 def _at_exit() -> None:
     try:
-        last_calls.finish(_Lines())  # for those that other threads and handlers have added
+        finish_calls()  # for those that other threads and handlers have added
     finally:
         last_calls.report(_Lines())
         _shut_down()

@@ -62,6 +62,9 @@ class Observer(Protocol):
     def woken(self, wait: int) -> None:
         """Note the end of a wait."""
 
+    def received(self, failure: "Failure") -> None:
+        """Note that the program knows of a failure."""
+
     def returned(self, allocation: "Allocation") -> None:
         """Note the end of a lease that is not the last, such as that of an exported array."""
 

@@ -21,11 +21,20 @@ _LISTED = 20
 
 
 def _gaps(report: Summary | CheckReport | ReplayReport) -> Iterator[str]:
-    """Say which end of the run is not in the trace, since a report cannot vouch for that part."""
+    """Say which part of the run is not in the trace, since a report cannot vouch for it."""
     if report.capped:
         yield "The size cap dropped the start of this recording."
-    if not report.closed:
-        yield "The recording has no end: the process was killed or still runs, or the file is cut."
+    elif report.closed and not report.commands:
+        yield "The process enqueued nothing. Child processes are not recorded."
+
+
+def _problems(report: Summary | CheckReport | ReplayReport) -> Iterator[str]:
+    failures = [each for each in report.problems if each.kind == "failed"]
+    for problem in report.problems:
+        if problem not in failures[_LISTED:]:
+            yield from problem.what.splitlines()
+    if len(failures) > _LISTED:
+        yield f"Nobody awaited {len(failures) - _LISTED:,} more failures; --json lists them all."
 
 
 def _some(lines: Sequence[str], most: int = _LISTED) -> Iterator[str]:
@@ -70,8 +79,8 @@ def summary(report: Summary) -> Iterator[str]:
         yield from _critical_path(report.critical_path, report.seconds)
     if report.failed:
         yield from ("", *_failures(report.failed))
-    for error in report.lost.values():
-        yield from ("", *error.splitlines())
+    if report.problems:
+        yield from ("", *_problems(report))
     if report.unfinished:
         yield from ("", f"{counted(len(report.unfinished), 'command')} never finished:")
         stuck = sorted(report.unfinished, key=lambda each: bool(each.waits_for))
@@ -162,13 +171,21 @@ def checked(report: CheckReport) -> Iterator[str]:
         yield "  Fix: record the event before that line runs"
         yield ""
     yield from _gaps(report)
+    if report.sliced:
+        yield "This is a slice. Check the whole trace for races between requests."
+    yield from _problems(report)
     if report.unfinished:
         yield f"{counted(report.unfinished, 'command')} never finished; `streamrt show` says why."
     races = "more than " * (not report.complete) + counted(len(report.races), "race")
     unrecorded = f", {counted(len(report.unrecorded), 'wait')} for nothing" * bool(
         report.unrecorded
     )
-    yield f"Checked {counted(report.commands, 'command')}: {races}{unrecorded}."
+    yield f"Checked {counted(report.commands, 'command')}: {races}{unrecorded}{_but(report)}."
+
+
+def _but(report: CheckReport | ReplayReport) -> str:
+    """Return words for a report's last line, which may be all that is read."""
+    return f", and {counted(len(report.problems), 'problem')} above" * bool(report.problems)
 
 
 def _nan(title: str, nan: Nan) -> Iterator[str]:
@@ -183,6 +200,7 @@ def replayed(report: ReplayReport) -> Iterator[str]:
     places = ", ".join(f"{old} on {new}" for old, new in report.devices.items())
     yield f"Replaying {counted(report.commands, 'command')}" + f": {places}" * bool(places)
     yield from _gaps(report)
+    yield from _problems(report)
     if report.difference:
         yield f"First difference: {_named(report.difference.command)}"
         yield f"  {report.difference.what}"
@@ -209,7 +227,10 @@ def replayed(report: ReplayReport) -> Iterator[str]:
     if report.values:
         yield (
             f"Results: {report.equal:,} equal, {report.tolerated:,} within the tolerance for float "
-            f"sums, {report.different:,} different, {len(report.unchecked):,} unchecked."
+            f"sums, {report.different:,} different, {len(report.unchecked):,} unchecked"
+            + f", {report.skipped:,} skipped" * bool(report.skipped)
+            + f", {report.unfinished:,} unfinished" * bool(report.unfinished)
+            + f"{_but(report)}."
         )
     else:
         yield "The trace has no values, so only its schedule was replayed, on stand-in data."

@@ -123,6 +123,10 @@ class _TorchCall(Foreign):
         self._unsound: list[Region] = []
         """What the function may have left half written, if it fails now."""
 
+    def arguments(self) -> Sequence[object]:
+        """Return what the function is given."""
+        return tuple(self.operands[1])
+
     def conclude(self, failure: Failure | None) -> Any:
         """Return or raise what the function did, or why it never ran."""
         try:

@@ -8,6 +8,7 @@ from streamrt._model.atlas import Atlas
 from streamrt._model.layout import Layout
 from streamrt.trace import _records as rec
 from streamrt.trace._order import Horizon, Order
+from streamrt.trace._problems import Problem, problems
 from streamrt.trace._reader import PathLike, Progress, Reader
 from streamrt.trace._recording import Mention, mention
 from streamrt.trace._work import View
@@ -50,6 +51,7 @@ class CheckReport:
     """What `check` found. It is `complete` unless it stopped listing at 10,000 races.
 
     `closed` is false if the recording was killed or cut, and `capped` true if its start is gone.
+    A `sliced` trace has no races with other requests.
     """
 
     commands: int
@@ -59,15 +61,17 @@ class CheckReport:
     closed: bool
     capped: bool
     complete: bool
+    sliced: bool
+    problems: list[Problem]
 
     @property
     def clean(self) -> bool:
         """Whether there is no finding."""
-        return not (self.races or self.unrecorded)
+        return not (self.races or self.unrecorded or self.problems)
 
 
 def check(path: PathLike, *, progress: Progress | None = None) -> CheckReport:
-    """Return every race in a trace, and every wait for an event that was never recorded."""
+    """Return a trace's races, its waits for events that were never recorded, and its problems."""
     return _Checker(Reader(path, progress)).run()
 
 
@@ -151,11 +155,8 @@ class _Checker:
 
     def run(self) -> CheckReport:
         reader, order = self._reader, self._order
-        commands, unfinished = 0, set[int]()
         for record in reader:
             if type(record) is rec.Command:
-                commands += 1
-                unfinished.add(record.id)
                 order.add(record.id, record.stream, record.waits + record.added)
                 if self._counted:
                     self._counted.clear()
@@ -165,8 +166,9 @@ class _Checker:
                     self._access(record, ref, False)
                 if record.unrecorded:
                     self._note_unrecorded(record, reader.streams[record.stream].name)
-            elif type(record) is rec.Done:
-                unfinished.discard(record.id)
+            elif type(record) is rec.Alloc:
+                if made := reader.result(record):
+                    self._access(*made, True)
             elif type(record) is rec.Free:
                 memory = self._memories.pop(record.id, None)
                 if memory is not None and memory.imported:
@@ -176,13 +178,15 @@ class _Checker:
             elif type(record) is rec.Wait and record.on is None:
                 self._note_unrecorded(record, None)
         return CheckReport(
-            commands,
+            reader.commands_read,
             list(self._races.values()),
             list(self._unrecorded.values()),
-            len(unfinished),
+            len(reader.unfinished),
             reader.closed,
             reader.capped,
             self._complete,
+            bool(reader.header and reader.header.sliced),
+            problems(reader),
         )
 
     def _note_unrecorded(self, record: rec.Command | rec.Wait, stream: str | None) -> None:
@@ -221,7 +225,7 @@ class _Checker:
             if self._contested(command, memory, region, writing):
                 memory.raced = True
                 self._list_races(command, ref[0], region, writing)
-        if writing:
+        if writing and command.id > memory.written:  # a result comes after later commands
             memory.written = command.id
         latest = region.writes if writing else region.reads
         latest.pop(stream, None)

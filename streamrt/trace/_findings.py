@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from streamrt._runtime.hostmem import Array
+from streamrt.trace._problems import Problem
 from streamrt.trace._recording import Failed, Mention
 
 
@@ -68,10 +69,11 @@ class ReplayReport:
     failed: list[Failed] = field(default_factory=list)
     schedules: int = 0
     changed: Changed | None = None
+    problems: list[Problem] = field(default_factory=list)
     tensors: dict[str, Array] = field(default_factory=dict, repr=False, compare=False)
     """With `until`: that command's "in0", "out0" and so on, and each live "allocation7"."""
 
     @property
     def clean(self) -> bool:
         """Whether there is no finding."""
-        return not (self.difference or self.nan or self.missing or self.changed)
+        return not (self.difference or self.nan or self.missing or self.changed or self.problems)

@@ -58,11 +58,15 @@ class Lineage:
             for view in work.writes:
                 self._writes[view.allocation].add(_Write(view, command, False))
         for view in sure:
-            atlas = self._writes[view.allocation]
-            for old in atlas.overlapping(view):
-                if view.covers(old):
-                    atlas.remove(old)
-            atlas.add(_Write(view, command, True))
+            self.wrote(command, view)
+
+    def wrote(self, command: int, view: View) -> None:
+        """Note that a command has written all of a region."""
+        atlas = self._writes[view.allocation]
+        for old in atlas.overlapping(view):
+            if view.covers(old):
+                atlas.remove(old)
+        atlas.add(_Write(view, command, True))
 
     def free(self, allocation: int) -> None:
         """Forget an allocation."""

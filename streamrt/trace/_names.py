@@ -198,7 +198,7 @@ class Names:
         self._out.append(_layout_record(number, layout))
         return number
 
-    def place(self, allocation: Allocation) -> tuple[int, int]:
+    def place(self, allocation: Allocation, result_of: int | None = None) -> tuple[int, int]:
         """Define an allocation, and return its number and its first address."""
         whole = self._wholes[allocation]
         if record := self.allocations.get(allocation):
@@ -210,6 +210,7 @@ class Names:
                 whole.end - whole.start,
                 self._layouts[whole.layout],
                 whole.start if is_foreign(allocation) else None,
+                result_of,
             )
         self._out.append(record)
         place = self._places[allocation] = record.id, whole.start

@@ -5,6 +5,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
+from streamrt.trace._problems import problems
 from streamrt.trace._timeline import Span, Timeline
 
 _HOST = 1
@@ -52,6 +53,10 @@ def _events(timeline: Timeline) -> Iterator[dict[str, Any]]:
         flow = {"name": "added wait" if added else "wait", "cat": "wait", "id": number}
         yield {**flow, "ph": "s", "ts": _micro(source.start), **places[source.track]}
         yield {**flow, "ph": "f", "bp": "e", "ts": _micro(waiter.start), **places[waiter.track]}
+
+    for problem in problems(trace):  # each is a line across all the tracks
+        mark = {"name": problem.what.partition("\n")[0], "cat": "problem", "ph": "i", "s": "g"}
+        yield {**mark, "ts": _micro(timeline.end), "args": {"what": problem.what}}
 
     tasks: dict[str, dict[str, int]] = {}
     for wait, start, end in timeline.host_waits():

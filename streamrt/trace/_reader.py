@@ -44,8 +44,15 @@ class Reader:
     def __init__(self, path: PathLike, progress: Progress | None = None, keep: bool = False):
         self.path = Path(path)
         self.header: rec.Trace | None = None
-        self.closed = False
-        """Whether the recording ended in good order."""
+        self.end: rec.End | None = None
+        self.commands_read = 0
+        self.unfinished: dict[int, rec.Command] = {}
+        self.errors: dict[int, str] = {}
+        """Why each command failed that did."""
+        self.lost: dict[str, str] = {}
+        """The fatal fault of each device that had one."""
+        self.last_awaited = 0
+        """The command for which the host last went to sleep."""
         self.streams: dict[int, rec.Stream] = {}
         self.sites: dict[int, rec.Site] = {}
         self.contexts: dict[int, rec.Context] = {}
@@ -58,6 +65,7 @@ class Reader:
         self._progress = progress
         self._keep = keep
         self._last = 0
+        self._stopped: set[int] = set()
         self._depths: dict[int, int] = {}
         self._touched: dict[int, set[int]] = {}
         self._members: dict[int, list[Work[View]]] = {}
@@ -72,14 +80,25 @@ class Reader:
         """Whether the size cap has dropped the start of the recording."""
         return bool(self.header and self.header.part)
 
+    @property
+    def closed(self) -> bool:
+        """Whether the recording ended in good order."""
+        return self.end is not None
+
+    def was_cut_short(self, command: int) -> bool:
+        """Return whether a command failed, or is a loop that was stopped."""
+        return command in self.errors or command in self._stopped
+
     def __iter__(self) -> Iterator[rec.Line]:
         """Yield the records, leaving out what a later part only says again."""
         takers: dict[type, Callable[[Any], object]] = {
             rec.Command: self._command,
+            rec.Done: self._done,
             rec.Alloc: self._alloc,
             rec.Free: self._free,
             rec.Sync: self._origin,
-            rec.Wait: self._origin,
+            rec.Wait: self._wait,
+            rec.Lost: self._lost,
             rec.Read: self._read,
             rec.Layout: self._layout,
             rec.Net: self._net,
@@ -115,6 +134,10 @@ class Reader:
                 yield record
                 if not number % 8192 and self._progress and size:
                     self._progress(file.tell() / size)
+        if self.header is None:
+            raise FormatError(
+                f"{self.path} is empty, or is cut within its first line; copy or record it again"
+            )
 
     def _damaged(self, number: int, why: str) -> FormatError:
         remedy = f". The lines before it are sound, and `head -n {number - 1}` keeps them"
@@ -165,7 +188,23 @@ class Reader:
         return record is self.header
 
     def _end(self, record: rec.End) -> None:
-        self.closed = True
+        self.end = record
+
+    def _done(self, record: rec.Done) -> None:
+        self.unfinished.pop(record.id, None)
+        if record.error:
+            self.errors[record.id] = record.error
+        elif record.stopped:
+            self._stopped.add(record.id)
+
+    def _lost(self, record: rec.Lost) -> bool:
+        news = record.device not in self.lost
+        self.lost.setdefault(record.device, record.error)
+        return news
+
+    def _wait(self, record: rec.Wait) -> None:
+        self._origin(record)
+        self.last_awaited = record.on or 0
 
     def _layout(self, record: rec.Layout) -> bool:
         dtype = DTYPES.get(record.dtype)
@@ -188,7 +227,18 @@ class Reader:
         self.layouts[record.layout]
         if record.bytes > MAX_SPAN:
             raise ValueError("the allocation is larger than any memory")
-        return _define(self.allocations, record)
+        news = _define(self.allocations, record)
+        if made := self.result(record):
+            if made[0].kind != "opaque":
+                raise ValueError(f"a {made[0].kind!r} command makes no results as it runs")
+            self._regions((made[1],))
+        return news
+
+    def result(self, record: rec.Alloc) -> tuple[rec.Command, rec.Ref] | None:
+        """If a running command made the allocation just yielded, return it and what it wrote."""
+        if (command := self.unfinished.get(record.result_of or 0)) is None:
+            return None
+        return command, (record.id, -self.layouts[record.layout].low, record.layout)
 
     def _plan(self, record: rec.Plan) -> bool:
         if record.kernel is not None:
@@ -249,6 +299,8 @@ class Reader:
         if (record.waits or record.added) and max(record.waits + record.added) >= record.id:
             raise ValueError(f"command {record.id} waits for a later one")
         self._last = record.id
+        self.unfinished[record.id] = record
+        self.commands_read += 1
         return True
 
     def view(self, ref: rec.Ref) -> View:

@@ -12,9 +12,10 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from streamrt._model.errors import StreamrtError
+from streamrt._model.errors import StreamrtError, summary
 from streamrt._model.site import Site, caller
-from streamrt._runtime import tap
+from streamrt._runtime import process, tap
+from streamrt._runtime.failure import Failure
 from streamrt._runtime.job import Job
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.loops import current_task
@@ -64,6 +65,9 @@ class Recorder:
         self._pace = Pace()
         self._look_at = _LOOK_EVERY
         self._failed = False
+        self._error: str | None = None
+        self._interrupted = False
+        self._dropped: list[int] = []
         self._thread = threading.Thread(target=self._serve, name="streamrt-trace", daemon=True)
         self._refuse_second()
         self._log = LogFile(self._path, max_bytes, overwrite)
@@ -77,7 +81,7 @@ class Recorder:
         except BaseException:
             self._log.close()
             raise
-        atexit.register(self.close)
+        atexit.register(self._close_at_exit)
         self._thread.start()
 
     @staticmethod
@@ -85,9 +89,26 @@ class Recorder:
         if tap.observer is not None:
             raise ValueError("this process is being recorded already, and recordings do not nest")
 
+    def ended_by(self, error: BaseException) -> None:
+        """Note what the recorded code raised. A call of `sys.exit` is no mishap."""
+        if isinstance(error, BaseExceptionGroup):
+            for each in error.exceptions:
+                self.ended_by(each)
+        elif isinstance(error, Exception):
+            self._error = self._error or summary(error)
+        elif not isinstance(error, SystemExit | GeneratorExit):
+            self._interrupted = True  # Under asyncio, Ctrl-C comes as a cancel.
+
+    def _close_at_exit(self) -> None:
+        try:
+            process.finish_calls()  # those of exit handlers would run after the recording
+            self._dropped = [stamp.position for stamp in process.unfinished_calls()]
+        finally:
+            self.close()
+
     def close(self) -> None:
         """Stop recording, and write what is left. Commands still running stay unfinished."""
-        atexit.unregister(self.close)
+        atexit.unregister(self._close_at_exit)
         if os.getpid() == self._process:
             with lock:
                 self._detach()
@@ -125,7 +146,7 @@ class Recorder:
             self._poll()
             scribe.write(self._notes)
             if not self._failed:
-                scribe.end()
+                scribe.end(self._error, self._interrupted, self._dropped)
         except Exception as error:
             self._give_up(error)
         finally:
@@ -204,12 +225,22 @@ class Recorder:
     def enqueued(self, job: Job, asked: int) -> Timer:
         work = describe(job.command)
         self._ledger.see((*work.reads, *work.writes))
-        if self._store and (work.reads or work.writes):
-            timer: Timer = Sampler(job, work, self._store, self._scribe.written, self._give_up)
+        if self._store and (work.reads or work.writes or job.command.has_call):
+            written = self._scribe.written
+            timer: Timer = Sampler(job, self._made, work, self._store, written, self._give_up)
         else:
-            timer = Timer(job)
+            timer = Timer(job, self._made)
         self._note(Scribe.job, timer, work, job.waits, asked)
         return timer
+
+    def _made(self, timer: Timer, regions: Sequence[Region]) -> None:
+        known = self._scribe.wholes  # such a result is a view of what some other command wrote
+        if fresh := [each for each in regions if each.layout.size and each.allocation not in known]:
+            timer.results = None
+            if tap.observer is self:
+                timer.fresh = fresh
+                self._ledger.see(fresh)
+                self._notes.append((Scribe.made, self._scribe, timer, fresh))
 
     def reading(self, region: Region, site: Site) -> bool:
         if not self._store:
@@ -230,6 +261,9 @@ class Recorder:
 
     def woken(self, wait: int) -> None:
         self._notes.append((Scribe.wake, self._scribe, wait, monotonic()))
+
+    def received(self, failure: Failure) -> None:
+        self._notes.append((Scribe.received, self._scribe, failure.origin))
 
     def returned(self, allocation: Allocation) -> None:
         if contents := self._scribe.written.get(allocation):
@@ -262,5 +296,8 @@ def record(
     recorder = Recorder(path, values, max_bytes, overwrite)
     try:
         yield
+    except BaseException as error:
+        recorder.ended_by(error)
+        raise
     finally:
         recorder.close()

@@ -37,8 +37,21 @@ def mention(reader: Reader, command: rec.Command) -> Mention:
     return Mention(command.id, command.op, stream.name, source, context.task, context.fields)
 
 
+def _placed(values: rec.Values, command: rec.Command) -> rec.Values:
+    """Return a command's values, with those of its results among those of its other writes."""
+    if command.restated:  # the regions that the rest belong to went with the cap
+        values = rec.Values(results=values.results, made_nan=values.made_nan)
+    for place, (allocation, _, _) in enumerate(command.writes if values.results else ()):
+        if allocation in values.results:
+            values.digests[place], values.outputs[place] = values.results[allocation]
+    return values
+
+
 class Recording(Reader):
-    """All the commands of a trace. Without `regions`, they take half the memory."""
+    """All the commands of a trace, whose results count among their writes.
+
+    Without `regions`, they take half the memory.
+    """
 
     def __init__(
         self, path: PathLike, progress: Progress | None = None, regions: bool = True
@@ -52,7 +65,6 @@ class Recording(Reader):
         """Pairs of a command that the host saw finish, and the last command enqueued by then."""
         self.waits: dict[int, rec.Wait] = {}
         self.wakes: dict[int, float] = {}
-        self.lost: list[rec.Lost] = []
         self.latest = 0.0
         """The last time at which the process is known to have been alive."""
         last, tails = 0, dict[int, int]()
@@ -66,10 +78,12 @@ class Recording(Reader):
                     if record.stream in tails:
                         self.previous[last] = tails[record.stream]
                     tails[record.stream] = last
+                case rec.Alloc() if regions and (made := self.result(record)):
+                    made[0].writes += (made[1],)
                 case rec.Done() if record.id in self.commands:
                     record.end = max(record.start, record.end)
-                    if self.commands[record.id].restated:
-                        record.values = None  # the regions that they belong to went with the cap
+                    if record.values:
+                        record.values = _placed(record.values, self.commands[record.id])
                     self.done[record.id] = record
                 case rec.Sync() if record.on in self.commands:
                     self.syncs.append((record.on, last))
@@ -77,8 +91,6 @@ class Recording(Reader):
                     self.waits[record.id] = record
                 case rec.Wake():
                     self.wakes[record.id] = record.timestamp
-                case rec.Lost():
-                    self.lost.append(record)
                 case rec.Tick() | rec.End():
                     self.latest = record.timestamp
 

@@ -34,6 +34,7 @@ class Trace(Record):
     values: bool
     part: Count
     streamrt: str
+    sliced: bool = False
 
 
 class Stream(Record):
@@ -76,13 +77,17 @@ class Layout(Record):
 
 
 class Alloc(Record):
-    """One lifetime of a block of memory. Imports have an `address`, since they may overlap."""
+    """One lifetime of a block of memory. Imports have an `address`, since they may overlap.
+
+    One that a command made as it ran is the `result_of` that command, which wrote all of it.
+    """
 
     id: Id
     device: str
     bytes: Count
     layout: Id
     address: Count | None = None
+    result_of: Id | None = None
 
 
 class Free(Record):
@@ -159,17 +164,22 @@ class Command(Record):
 class Values(msgspec.Struct, omit_defaults=True, gc=False):
     """What is known of a command's data, by position in its reads or its writes.
 
-    The `shared` inputs are in memory that another library may have written.
+    The `shared` inputs are in memory that another library may have written. `results` has the
+    digest and the stored name of each allocation that the command made. If a command that cannot
+    be run again left a NaN, `made_nan` says whether its inputs had none.
     """
 
     inputs: dict[Count, Digest] = {}
     outputs: dict[Count, Digest] = {}
     digests: dict[Count, Digest] = {}
     shared: tuple[Count, ...] = ()
+    results: dict[Id, tuple[Digest, Digest]] = {}
+    made_nan: bool | None = None
 
     def stored(self) -> list[str]:
         """Return the names of the files that it refers to."""
-        return [*self.inputs.values(), *self.outputs.values()]
+        results = (name for _, name in self.results.values())
+        return [*self.inputs.values(), *self.outputs.values(), *results]
 
 
 class Done(Record):
@@ -236,9 +246,17 @@ class Tick(Record):
 
 
 class End(Record):
-    """The recording was closed in good order."""
+    """The recording was closed in good order, though the run may not have ended so.
+
+    An exception ended it with an `error`, or Ctrl-C or a cancel `interrupted` it. Nobody had
+    received the failures of the `unheard` commands, and the exit gave up the `dropped` calls.
+    """
 
     timestamp: Seconds
+    error: str | None = None
+    interrupted: bool = False
+    unheard: tuple[Id, ...] = ()
+    dropped: tuple[Id, ...] = ()
 
 
 Line: TypeAlias = (

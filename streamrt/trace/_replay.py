@@ -10,6 +10,7 @@ from streamrt._runtime.device import Device, DeviceLike
 from streamrt.trace import _schedule as schedule
 from streamrt.trace._findings import Changed, ReplayReport
 from streamrt.trace._interpreter import too_long
+from streamrt.trace._problems import Problem, problems
 from streamrt.trace._reader import PathLike, Progress, share
 from streamrt.trace._recording import Recording
 from streamrt.trace._rerun import Rerun, Setting
@@ -81,7 +82,19 @@ def replay(
         report.changed = _compare(trace, baseline, other, each)
         if report.changed:
             break
+    report.problems = problems(trace)
+    if baseline.met_data and not baseline.compared:
+        report.problems.append(Problem("uncompared", _why_uncompared(trace, bool(seeds))))
     return report
+
+
+def _why_uncompared(trace: Recording, other_orders: bool) -> str:
+    if trace.values or other_orders:
+        return "Nothing was compared, since no command with a result finished and could be run."
+    return (
+        "Nothing was compared, since the trace has no values. "
+        "Record with --values, or compare other orders with --schedules."
+    )
 
 
 def _targets(device: DeviceLike | None) -> list[Device]:
@@ -93,8 +106,12 @@ def _targets(device: DeviceLike | None) -> list[Device]:
 
 def _compare(trace: Recording, baseline: Rerun, other: Rerun, seed: int) -> Changed | None:
     for number, digests in other.results.items():
-        if baseline.results.get(number, digests) != digests:
+        if number not in baseline.results:
+            continue
+        if baseline.results[number] != digests:
             return Changed(seed, trace.mention(number), "gives another result")
+        if baseline.sources.get(number) != other.sources.get(number):
+            return Changed(seed, trace.mention(number), "reads what another command wrote")
     for number, (digest, writer) in other.leftovers.items():
         if baseline.leftovers.get(number, (digest,))[0] != digest:
             what = (

@@ -18,6 +18,7 @@ from streamrt.trace import _tolerance as tolerance
 from streamrt.trace import _values as stored
 from streamrt.trace._findings import Difference, Missing, Nan, ReplayReport
 from streamrt.trace._interpreter import GoneError, Interpreter, RoundsError, stand_in
+from streamrt.trace._lineage import Lineage
 from streamrt.trace._machine import Machine
 from streamrt.trace._operators import OPERATORS
 from streamrt.trace._reader import Progress
@@ -50,6 +51,10 @@ class Rerun:
             len(trace.commands), trace.values, trace.closed, trace.capped, devices
         )
         self.results: dict[int, list[str]] = {}
+        self.sources: dict[int, list[set[int]]] = {}
+        """For each command that is not run, and so cannot differ, the writers of its inputs."""
+        self.met_data = self.compared = False
+        """Whether any command touched memory, and whether any result was looked at."""
         self.leftovers: dict[int, tuple[str, int]] = {}
         """For each allocation, a digest of its last content, and the last command to write it."""
         self.culprit: str | None = None
@@ -64,6 +69,7 @@ class Rerun:
         self._tainted: set[int] = set()
         self._with_nans: set[int] = set()
         self._last_writers: dict[int, int] = {}
+        self._lineage = Lineage()
         self._dumping = False
 
     def run(
@@ -102,6 +108,7 @@ class Rerun:
             content = self._machine.read(View(number, 0, contiguous(UINT8, (size,))))
             self.leftovers[number] = stored.name_of(content), self._last_writers.pop(number)
         self._machine.free(number)
+        self._lineage.free(number)
 
     def _command(self, command: rec.Command) -> None:
         trace, machine, report = self._trace, self._machine, self.report
@@ -114,6 +121,7 @@ class Rerun:
         if done and done.error:
             report.failed.append(Failed(trace.mention(command.id), done.error))
         report.unfinished += done is None
+        self.met_data |= bool(work.reads or work.writes)
         self._last_writers.update((view.allocation, command.id) for view in work.writes)
 
         values = (done and done.values) or rec.Values()
@@ -130,6 +138,8 @@ class Rerun:
             self._skip(command, work, self._why_gone(gone.view))
         except FileNotFoundError as error:
             self._skip(command, work, f"the stored value {error.filename} is gone")
+        if self._fingerprints:
+            self._lineage.add(command.id, work, bool(done and done.rounds), ())
         if self._dumping:
             self._dump_live()
 
@@ -238,7 +248,9 @@ class Rerun:
             if self._first and self._trace.values and (view := machine.lacking(work.reads)):
                 raise GoneError(view)
         else:
-            clean = clean and any(not machine.lacking([view]) for view in work.reads)
+            clean = self._to_blame(work, clean) if values.made_nan is None else values.made_nan
+            if self._fingerprints:
+                self.sources[command.id] = [set(self._lineage.writers(v)) for v in work.flow[0]]
             self._take_outputs(command, work, values)
             # Of an operator that is unknown here, there may be a digest and no output.
             kept = {at: each for at, each in values.digests.items() if at in values.outputs}
@@ -267,6 +279,7 @@ class Rerun:
                 where = self._trace.name_allocation(view.allocation)
                 verb = "leaves in" if work.writes else "reads from"
                 complaint = complaint or f"what it {verb} {where} is not what was recorded"
+        self.compared |= self._trace.values or self._fingerprints
         if self._fingerprints:
             self.results[command.id] = [*found, complaint or ""] if work.nets else found
 
@@ -277,6 +290,13 @@ class Rerun:
         elif self._trace.values:
             report.tolerated += inexact
             report.equal += not inexact
+
+    def _to_blame(self, work: Work[View], clean: bool) -> bool:
+        """Whether a NaN that a command leaves is its own, though the command is not run."""
+        lacking = self._machine.lacking
+        if work.kind in {"upload", "opaque"}:  # without an input, these only bring data in
+            return clean and any(not lacking([view]) for view in work.reads)
+        return clean and not lacking(work.flow[0])
 
     def _take_outputs(self, command: rec.Command, work: Work[View], values: rec.Values) -> None:
         machine = self._machine

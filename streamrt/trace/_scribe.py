@@ -11,6 +11,7 @@ from operator import call
 from typing import Any, TypeAlias
 
 from streamrt._model.site import Site
+from streamrt._runtime import process
 from streamrt._runtime.device import Device
 from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.plan import Plan
@@ -36,6 +37,8 @@ _CHUNK = 48
 _COLLECT_EVERY = 32
 _FLUSH_EVERY = 1024
 _RESTATED_PER_STREAM = 4
+_MAX_LISTED = 500
+"""Commands in each list of the last line, which has to fit under the size cap."""
 
 
 class Scribe:
@@ -56,7 +59,10 @@ class Scribe:
         self._waits: dict[int, tuple[Any, ...]] = {}
         self._clocks: dict[Device, tuple[Timestamp, float]] = {}
         self._ends: dict[Line, float] = {}
-        self._lost: set[Device] = set()
+        self._lost: dict[Device, rec.Lost] = {}
+        self._lost_before = {each for each in process.opened() if each._lost}
+        self._unheard: dict[int, int] = {}
+        """By position, the number of each command whose own failure nobody has received."""
         self._header()
 
     def _header(self) -> None:
@@ -82,6 +88,7 @@ class Scribe:
                     self._emit()
         for line in list(self._pending):
             self._collect(line)
+        self._note_losses()
         self._tick(quiet=not batch)
         self._emit()
         self._log.flush()
@@ -89,6 +96,14 @@ class Scribe:
         for line in closed:
             if line not in self._pending:
                 self._ends.pop(line, None)
+
+    def _note_losses(self) -> None:
+        """A device may be lost to another library's work, with no command of ours on it."""
+        for device in process.opened():
+            if device._lost and not (device in self._lost or device in self._lost_before):
+                lost = rec.Lost(str(device), self._since(time.monotonic()), text(device._lost))
+                self._lost[device] = lost
+                self._out.append(lost)
 
     def _tick(self, quiet: bool) -> None:
         """While nothing happens, say so ever more rarely, which shows how long a hang lasted."""
@@ -103,9 +118,16 @@ class Scribe:
         """Return the commands whose end has not been written."""
         return [entry[0] for pending in self._pending.values() for entry in pending]
 
-    def end(self) -> None:
-        """Write the last line."""
-        self._log.append(rec.encode_lines([rec.End(self._since(time.monotonic()))]))
+    def end(self, error: str | None, interrupted: bool, dropped: Sequence[int]) -> None:
+        """Write the last line. `dropped` has the positions of the calls that the exit gave up."""
+        end = rec.End(
+            self._since(time.monotonic()),
+            error and text(error.replace(self.names.root, "")),
+            interrupted,
+            tuple(sorted(self._unheard.values())[:_MAX_LISTED]),
+            self._numbers(dropped[:_MAX_LISTED]),
+        )
+        self._log.append(rec.encode_lines([end]))
         self._log.flush()
 
     def _emit(self) -> None:
@@ -123,6 +145,7 @@ class Scribe:
         if self._store:
             self._store.drop_before(log.part - 1)
         self._header()
+        self._out += self._lost.values()
         heads = [e for each in self._pending.values() for e in islice(each, _RESTATED_PER_STREAM)]
         heads.sort(key=lambda entry: entry[0].position)
         restatements: list[tuple[Any, ...]] = [
@@ -222,6 +245,15 @@ class Scribe:
             command.added = self._numbers(positions[asked:])
         self._pend((stamp, command, context, timer))
 
+    def made(self, timer: Timer, regions: Sequence[Region]) -> None:
+        """Write the results that a command came by as it ran."""
+        number = self._number(timer.job.stamp)
+        timer.results = {each: self.names.place(each.allocation, number)[0] for each in regions}
+
+    def received(self, origin: int) -> None:
+        """Note that the program knows of the failure of the command at a position."""
+        self._unheard.pop(origin, None)
+
     def _origin(
         self, moment: float, site: Site, task: object, variables: Context
     ) -> tuple[float, int, int]:
@@ -267,9 +299,6 @@ class Scribe:
             out.append(done)
             if len(out) > _CHUNK:
                 self._emit()
-        if lost and device not in self._lost:
-            self._lost.add(device)
-            out.append(rec.Lost(str(device), self._since(time.monotonic()), text(lost)))
         if not pending:
             del self._pending[line]
             if line.closed:
@@ -316,7 +345,7 @@ class Scribe:
         return self._since(seconds + offset)
 
     def _job_done(self, command: rec.Command, timer: Timer, line: Line) -> rec.Done | None:
-        if not timer.whole:
+        if not timer.whole or timer.results is None:
             return None
         if timer.start and timer.end:
             done = self._timed(command, line, timer.submitted, timer.start, timer.end)
@@ -327,10 +356,15 @@ class Scribe:
             return None
         if failure := timer.job.failure:
             done.error = text(str(failure).replace(self.names.root, ""))
+            # One without a cause is work that the program itself gave up.
+            own = failure.cause is not None and failure.origin == timer.job.stamp.position
+            if own and not (failure.received or line.device._lost):
+                self._unheard[failure.origin] = command.id
         if command.kind == "while":
             done.rounds = timer.rounds
         done.inner_rounds, done.stopped = timer.inner_rounds, timer.stopped
         if self._store and timer.values:
             done.values = timer.values
+            done.values.results = {timer.results[r]: names for r, names in timer.stored.items()}
             self._log.used += self._store.mentions(timer.values.stored(), self._log.part)
         return done

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from itertools import accumulate
 
+from streamrt.trace._problems import Problem, problems
 from streamrt.trace._reader import PathLike, Progress
 from streamrt.trace._recording import Failed, Mention
 from streamrt.trace._timeline import Span, Timeline, Track
@@ -70,6 +71,7 @@ class Summary:
     values: bool
     closed: bool
     capped: bool
+    problems: list[Problem]
 
 
 def show(path: PathLike, *, slices: int = 60, progress: Progress | None = None) -> Summary:
@@ -100,10 +102,11 @@ def show(path: PathLike, *, slices: int = 60, progress: Progress | None = None) 
             for number, w in trace.waits.items()
             if w.on in commands and (number not in trace.wakes or w.on not in done)
         ],
-        lost={each.device: each.error for each in trace.lost},
+        lost=trace.lost,
         values=trace.values,
         closed=trace.closed,
         capped=trace.capped,
+        problems=problems(trace),
     )
 
 

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from msgspec.structs import replace
+
 from streamrt._support import log
 from streamrt._support.files import atomic_write
 from streamrt.trace import _records as rec
@@ -17,6 +19,7 @@ from streamrt.trace import _values as stored
 from streamrt.trace._lineage import Lineage
 from streamrt.trace._logfile import clear_values, refuse_existing
 from streamrt.trace._order import Order
+from streamrt.trace._problems import problems
 from streamrt.trace._reader import PathLike, Progress, Reader, share
 from streamrt.trace._text import printable
 
@@ -62,7 +65,8 @@ def slice(  # noqa: A001
     if not kept:
         wanted = " and ".join(f"{key}={_text(value)}" for key, value in where.items())
         known = ", ".join(sorted(keys)[:20]) or "none"
-        raise ValueError(printable(f"no command of {path} has {wanted}; its keys are: {known}"))
+        why = f"no command of {path} has {wanted}; its keys are: {known}"
+        raise ValueError(printable(". ".join([why, *_gaps(reader)])))
 
     cutter = _Cutter(Reader(path, share(progress, 0.7, 1)), contexts, kept)
     with atomic_write(output) as file:
@@ -70,7 +74,15 @@ def slice(  # noqa: A001
             file.write(rec.encode_lines([record]))
         clear_values(output)
         _copy_values(cutter.values, source, folder)
+    for gap in _gaps(reader):
+        log.warning("the slice may lack some of the request's commands", reason=gap)
     return len(kept)
+
+
+def _gaps(reader: Reader) -> list[str]:
+    """Return why parts of the run are not in a trace."""
+    ended = [each.what for each in problems(reader) if each.kind in {"cut", "lost"}]
+    return ["The size cap dropped the start of the recording"] * reader.capped + ended
 
 
 def _batches(reader: Reader, contexts: set[int], where: Mapping[str, object]) -> set[int]:
@@ -123,6 +135,8 @@ def _select(reader: Reader, contexts: set[int], went_round: set[int]) -> set[int
             lineage.add(record.id, reader.work(record), record.id in went_round, also)
             if record.context in contexts:
                 roots.append(record.id)
+        elif type(record) is rec.Alloc and (made := reader.result(record)):
+            lineage.wrote(made[0].id, reader.view(made[1]))
         elif type(record) is rec.Read and record.context in contexts:
             roots += lineage.writers(reader.view(record.region))
         elif type(record) is rec.Free:
@@ -153,6 +167,9 @@ class _Cutter:
                 case rec.Done() if record.id in self._kept:
                     self.values.update(record.values.stored() if record.values else ())
                     yield record
+                case rec.Alloc() if record.result_of in self._kept:
+                    # It counts as a result only before its command's end.
+                    yield from self._region((record.id, 0, record.layout))
                 case rec.Sync():
                     yield from self._sync(record)
                 case rec.Wait() if record.context in self._contexts and (
@@ -166,8 +183,17 @@ class _Cutter:
                     yield record
                 case rec.Free() if (rec.Alloc, record.id) in self._defined:
                     yield record
-                case rec.Trace() | rec.Lost() | rec.Tick() | rec.End():
+                case rec.Lost() | rec.Tick():
                     yield record
+                case rec.Trace():
+                    yield replace(record, sliced=True)
+                case rec.End():
+                    yield self._end(record)
+
+    def _end(self, end: rec.End) -> rec.End:
+        """Keep only the type of an exception, whose message may be about another request."""
+        error = end.error and end.error.partition(":")[0]
+        return replace(end, error=error, unheard=tuple(n for n in end.unheard if n in self._kept))
 
     def _frontier(self, stream: int, command: int) -> _Frontier:
         changes, frontiers = self._frontiers.get(stream, ((), ()))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
+from streamrt.trace._problems import problems
 from streamrt.trace._text import counted, duration, printable
 from streamrt.trace._timeline import Span, Timeline, Track
 
@@ -13,6 +14,7 @@ MAX_ARROWS = 300
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 960, 170, 24, 64
 _ROW, _BAR, _LETTER = 36, 22, 6.8
+_LINE, _MAX_PROBLEMS = 18, 8
 _INK, _FAINT, _RULE = "#1f2933", "#616e7c", "#e4e7eb"
 _COLOURS = {
     "kernel": "#2f6fb7",
@@ -66,7 +68,8 @@ class _Picture:
         self._bottom = _TOP + _ROW * len(tracks)
         self._seconds = max(timeline.end, 1e-6)
         self._used: set[str] = set()
-        height = self._bottom + 44
+        self._problems = problems(timeline.trace)[:_MAX_PROBLEMS]
+        height = self._bottom + 44 + _LINE * len(self._problems)
         self._root = Element(
             "svg",
             {"font-family": "system-ui, 'DejaVu Sans', sans-serif", "font-size": "12"},
@@ -86,6 +89,8 @@ class _Picture:
             f"{timeline.trace.path.name}: {counted(len(timeline.spans), 'command')} "
             f"in {duration(timeline.end)}"
         )
+        if timeline.trace.capped:
+            title += ", after what the size cap dropped"
         if len(timeline.tracks) > MAX_TRACKS:
             title += f", showing {MAX_TRACKS} of {len(timeline.tracks):,} streams"
         _add(root, "title", title)
@@ -96,6 +101,10 @@ class _Picture:
         for track, top in self._rows.items():
             self._track(track, top)
         self._legend()
+        for row, problem in enumerate(self._problems, 1):
+            words = _clipped(" ".join(problem.what.split()), _WIDTH - 16 - _RIGHT)
+            y = self._bottom + 30 + _LINE * row
+            _add(root, "text", words, x=16, y=y, fill=_COLOURS["failed"])
         return root
 
     def _axis(self) -> None:

@@ -1,14 +1,17 @@
 """What a recording does around each job: read the device's clock and, if asked, the data."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TypeAlias, TypeVar
+from types import MappingProxyType
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from streamrt._model.dtypes import FLOATS
 from streamrt._runtime import leases
+from streamrt._runtime.call import Call
 from streamrt._runtime.command import Launch
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.hostmem import Array
@@ -22,9 +25,10 @@ from streamrt._runtime.stains import spoiler
 from streamrt._support.threads import Workers
 from streamrt.backends.protocol import Timestamp
 from streamrt.trace import _records as rec
+from streamrt.trace._arguments import have_nan
 from streamrt.trace._coverage import Coverage
 from streamrt.trace._describe import has_inexact_or_foreign_part, is_foreign
-from streamrt.trace._values import Store, digest, unrepeated
+from streamrt.trace._values import Store, digest, nans, unrepeated
 from streamrt.trace._work import Work
 
 T = TypeVar("T")
@@ -43,26 +47,41 @@ class Contents(Coverage):
 
 Written: TypeAlias = dict[Allocation, Contents]
 
+Announce: TypeAlias = Callable[["Timer", Sequence[Region]], None]
+"""Takes the results that a job has made."""
+
 _hashers = Workers("values", 2)
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
 class Timer:
     """Takes a job's times, and counts its rounds."""
 
     __slots__ = (
+        "_announce",
         "end",
+        "fresh",
         "inner_rounds",
         "job",
+        "results",
         "rounds",
         "start",
         "stopped",
+        "stored",
         "submitted",
         "values",
         "whole",
     )
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, announce: Announce) -> None:
         self.job = job
+        self._announce = announce
+        self.fresh: Sequence[Region] = ()
+        """The results that it made."""
+        self.results: Mapping[Region, int] | None = _NOTHING
+        """The number of each in the log, or None while the writer has yet to hear of them."""
+        self.stored: Mapping[Region, tuple[str, str]] = _NOTHING
+        """The digest and the stored name of each."""
         self.start: Timestamp | None = None
         self.end: Timestamp | None = None
         self.submitted = 0.0
@@ -90,7 +109,8 @@ class Timer:
         """Do nothing."""
 
     def made(self, regions: Sequence[Region]) -> None:
-        """Do nothing."""
+        """Have results written down now, before any command can use them."""
+        self._announce(self, regions)
 
     def looped(self, rounds: int, outermost: bool, stopped: bool = False) -> None:
         """Count rounds."""
@@ -114,17 +134,19 @@ def _now(line: Line, reading: Timestamp) -> Timestamp:
 class Sampler(Timer):
     """Also stores what a replay cannot compute, and digests what it can."""
 
-    __slots__ = ("_give_up", "_store", "_work", "_written", "_wrote")
+    __slots__ = ("_give_up", "_left_nan", "_store", "_work", "_written", "_wrote")
 
     def __init__(
         self,
         job: Job,
+        announce: Announce,
         work: Work[Region],
         store: Store,
         written: Written,
         give_up: Callable[[Exception], None],
     ) -> None:
-        super().__init__(job)
+        super().__init__(job, announce)
+        self._left_nan = False
         self._work = work
         self._store = store
         self._give_up = give_up
@@ -156,15 +178,47 @@ class Sampler(Timer):
                     values.inputs[place] = name
                     if _shared(region) or self._written[region.allocation].doubted:
                         values.shared += (place,)
+        # Other opaque commands, such as imports, only bring data in.
+        computes = job.command.has_call or isinstance(job.command, Call) or work.reads
+        given = await self._given_nans() if work.kind == "opaque" and computes else None
         failure = await super().attempt(job)
         if failure:
             for region in work.writes:
                 self._written[region.allocation].remove(region)
         else:
             await self._sample_results(values)
-        if values.inputs or values.digests:
+            if self._left_nan and given is not None:
+                values.made_nan = not await self._came_in(*given)
+        if values.inputs or values.digests or self.stored:
             self.values = values
         return failure
+
+    async def _given_nans(self) -> tuple[bool, dict[Region, Array]]:
+        """Return whether a call surely gets a NaN, and where it gets any that may be rubbish.
+
+        A writable argument that the log has not written may be an empty tensor for the output.
+        """
+        if await offload(_hashers, partial(have_nan, self.job.command.arguments())):
+            return True, {}
+        doubtful = {}
+        for region in dict.fromkeys(self._work.reads):
+            if self.job.abandoned or spoiler(region):  # so the call will not start
+                break
+            floats = region.layout.dtype in FLOATS and region.layout.size
+            if floats and (found := await self._look(region, nans)) is not None:
+                unwritten = self._written[region.allocation].gaps(region) is not None
+                if not (region.layout.writable and unwritten):
+                    return True, {}
+                doubtful[region] = found
+        return False, doubtful
+
+    async def _came_in(self, surely: bool, doubtful: dict[Region, Array]) -> bool:
+        """Whether a call was given a NaN. Those that it has overwritten were rubbish."""
+        for region, before in doubtful.items():
+            after = await self._look(region, nans)
+            if after is not None and after[before].all():
+                return True
+        return surely
 
     def _lacks(self, region: Region) -> bool:
         if _shared(region):
@@ -175,8 +229,10 @@ class Sampler(Timer):
         work = self._work
         keep = has_inexact_or_foreign_part(work)
 
-        def both(array: Array) -> tuple[str, str | None]:
-            return digest(array), self._store.put(array) if keep else None
+        def both(array: Array) -> tuple[str, str]:
+            if work.kind == "opaque" and nans(array) is not None:
+                self._left_nan = True
+            return digest(array), self._store.put(array) if keep else ""
 
         download = work.kind == "download"
         for place, region in enumerate(work.reads if download else work.writes):
@@ -188,6 +244,7 @@ class Sampler(Timer):
                 values.digests[place], name = found
                 if name:
                     values.outputs[place] = name
+        self.stored = {r: found for r in self.fresh if (found := await self._look(r, both))}
 
     async def _look(self, region: Region, function: Callable[[Array], T]) -> T | None:
         """Apply a function to a copy of a region. Trouble ends the recording, not the command."""

@@ -20,12 +20,12 @@ from tests.trace.tools import TRACES, cli, cli_process, lines
         ("check main_job", 0, "0 races"),
         ("check race", 1, "Fix: record an event on 'compute' after traces/race.py"),
         ("show hang", 0, "on 'report' waits for #3 while"),
-        ("check hang", 0, "The recording has no end"),
-        ("replay hang", 0, "The recording has no end"),
+        ("check hang", 1, "The recording has no end"),
+        ("replay hang", 1, "The recording has no end"),
         ("replay main_job", 0, "0 different"),
         ("replay nan", 1, "First NaN: #4 subtract at traces/nan.py"),
         ("replay race --schedules 20", 1, "With --seed"),
-        ("replay hang", 0, "only its schedule was replayed"),
+        ("replay hang", 1, "only its schedule was replayed"),
     ],
 )
 def test_exit_codes_and_reports(command, code, words):

@@ -48,6 +48,7 @@ def test_a_hang_is_on_disk_when_the_process_dies(device, log, how):
     assert (loop.command.op, loop.waits_for, add.waits_for) == ("while", [], [loop.command])
     assert [wait.waits_for for wait in summary.host_waits] == [add.command]
     assert summary.closed == (how == signal.SIGINT)
+    assert [each.kind for each in summary.problems] == ["interrupted" if summary.closed else "cut"]
 
 
 @pytest.mark.parametrize("values", [False, True])
@@ -146,7 +147,7 @@ def test_the_cap_keeps_the_newest_part_and_the_hang(log):
     assert [(s.command.op, s.command.stream) for s in summary.unfinished] == [("hold", "stuck")]
     assert 56 in [each["bytes"] for each in lines(log, "alloc")]
     assert srt.trace.check(log).clean
-    assert srt.trace.replay(log).clean
+    assert srt.trace.replay(log, schedules=1).clean
 
 
 def test_a_command_that_outlasts_its_part_does_not_stop_a_replay(log):

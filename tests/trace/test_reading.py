@@ -30,12 +30,13 @@ def setting(event, **fields):
 def test_a_log_cut_at_any_byte_loads_its_whole_lines(sample):
     data = codecs.BOM_UTF8 + sample.read_bytes().replace(b"default", "défaut".encode())
     sample.write_bytes(data)
-    for size in range(len(data), -1, -1):
+    for size in range(len(data), data.index(b"\n") - 1, -1):
         os.truncate(sample, size)
         whole = data[: data.rfind(b"\n", 0, size + 1) + 1]
         commands, done = whole.count(b'"event":"command"'), whole.count(b'"event":"done"')
         report = srt.trace.check(sample)
         assert (report.commands, report.unfinished) == (commands, commands - done)
+        assert report.clean == (size >= len(data) - 1)
         if size % 97 == 0:
             assert len(srt.trace.show(sample).unfinished) == commands - done
             assert srt.trace.replay(sample, "cpu").difference is None

@@ -357,9 +357,44 @@ def test_schedules_find_a_race_and_the_seed_repeats_it(log, values, second):
         await b.drain()
 
     recorded(log, main, values=values)
-    assert srt.trace.replay(log).clean
+    assert srt.trace.replay(log).clean == values
     changed = srt.trace.replay(log, schedules=40).changed
     assert srt.trace.replay(log, seed=changed.seed).changed == changed
+
+
+def test_schedules_find_a_race_for_the_input_of_a_call(log):
+    async def main():
+        a, b = (srt.Stream("cpu", ordering="manual") for _ in range(2))
+        x = srt.zeros(4, stream=a)
+        await a.drain()
+        srt.copy(1, out=x, stream=a)
+        await b.call(np.sum, x.readonly()).wait()
+        await a.drain()
+
+    recorded(log, main)
+    assert srt.trace.replay(log, schedules=40).changed.command.op == "call"
+
+
+def test_read_only_views_and_uploads_in_place_replay(device, log):
+    data = np.arange(100_000.0)
+
+    async def main():
+        x, y = srt.zeros(2 * data.size), srt.zeros(2)
+        await srt.current_stream().drain()
+        await srt.upload(data, out=x[::2])
+        await srt.Stream().call(lambda x, y: y.fill(x[2]), x.readonly(), y).wait()
+        await srt.add(x.readonly()[:2], y).numpy()
+
+    recorded(log, main)
+    fill, _, upload, call, *_ = lines(log, "command")
+    whole = fill["writes"][0][0]
+    assert (upload["kind"], upload["writes"][0][0]) == ("upload", whole)
+    assert [[ref[0] == whole for ref in call[use]] for use in ("reads", "writes")] == [
+        [True, False],
+        [False],
+    ]
+    assert assert_replays(log, unchecked=["call"]).clean
+    assert srt.trace.check(log).clean
 
 
 def test_a_race_replays_the_way_that_it_came_out(log):

@@ -23,7 +23,8 @@ from tools.fuzz import campaign
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = ROOT / "tests/trace/version1/run.jsonl"
-SAMPLES = [FIXTURE, FIXTURE, FIXTURE, *sorted(ROOT.glob("traces/*.jsonl"))]
+RESULTS = ROOT / "tests/trace/results/run.jsonl"
+SAMPLES = [*[FIXTURE, RESULTS] * 3, *sorted(ROOT.glob("traces/*.jsonl"))]
 NUMBERS = [0, 0, 1, 1, 2, 3, 4, 8, 16, -1, -4, 255, 2**20, 2**31, 2**40, 2**55, 2**61, 2**64]
 WORDS = {
     "operator": [*sorted(OPERATORS), "kernel", "eval"],
