@@ -110,6 +110,8 @@ class Job:
         for region in regions:
             region.enlist()
             region.writes[self.line] = self.stamp
+            if (atlas := region.allocation.atlas) is not None:
+                atlas.claimant = None  # All imports share one, and its claimant would not look.
         if self.watch:
             self.watch.made(regions)
 

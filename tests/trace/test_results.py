@@ -164,6 +164,9 @@ class Maker(Command):
 def test_a_result_can_be_raced_for(log, values, ordering):
     async def main():
         first, second = srt.Stream("cpu"), srt.Stream("cpu", ordering=ordering)
+        other = srt.from_dlpack(np.zeros(100))
+        for start in range(40):  # so that `second` stops searching the history of imports
+            srt.add(other[start : start + 50], 1, stream=second)
         job = submit.enqueue(first._line, maker := Maker("model", caller()))
         await waiting.park(first._line.settled(job.stamp))
         await srt.add(maker.result, 1, stream=second).wait()
