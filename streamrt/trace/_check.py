@@ -198,8 +198,7 @@ class _Checker:
         record = self._reader.allocations[number]
         if record.address is None:
             return _Memory(stream)
-        space = "cpu" if record.device.startswith("cpu:") else record.device
-        return self._spaces.setdefault(space, _Memory(stream, {}))
+        return self._spaces.setdefault(record.space, _Memory(stream, {}))
 
     def _access(self, command: rec.Command, ref: rec.Ref, writing: bool) -> None:
         stream = command.stream

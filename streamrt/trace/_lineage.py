@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from streamrt._model.atlas import Atlas
+from streamrt._model.dtypes import UINT8
+from streamrt._model.layout import contiguous
+from streamrt.trace import _records as rec
 from streamrt.trace._coverage import Coverage
 from streamrt.trace._work import View, Work
 
@@ -25,13 +28,27 @@ class Lineage:
     """Takes commands in order, and keeps a few integers for each."""
 
     def __init__(self) -> None:
-        self._writes: defaultdict[int, Atlas[_Write]] = defaultdict(Atlas)
+        self._writes: defaultdict[int | str, Atlas[_Write]] = defaultdict(Atlas)
+        self._imports: dict[int, tuple[str, View]] = {}
         self._ids, self._ends, self._sources = array("q"), array("q"), array("q")
+
+    def share(self, record: rec.Alloc) -> None:
+        """If an allocation is an import, let it see what is written through those it overlaps."""
+        if record.address is not None:
+            whole = View(record.id, record.address, contiguous(UINT8, (record.bytes,)))
+            self._imports[record.id] = record.space, whole
+
+    def _locate(self, view: View) -> tuple[Atlas[_Write], View]:
+        """Return the writes among which a region lies, and its place there."""
+        if view.allocation not in self._imports:
+            return self._writes[view.allocation], view
+        space, whole = self._imports[view.allocation]
+        return self._writes[space], View(view.allocation, whole.address + view.address, view.layout)
 
     def writers(self, view: View) -> list[int]:
         """Return the commands whose results a region holds now."""
-        atlas = self._writes.get(view.allocation)
-        writes = atlas.overlapping(view) if atlas else []
+        atlas, view = self._locate(view)
+        writes = atlas.overlapping(view)
         if len(writes) < 2:
             return [write.command for write in writes]
         found, hidden = [], Coverage()
@@ -55,14 +72,14 @@ class Lineage:
         self._ids.append(command)
         self._ends.append(len(self._sources))
         if work.nets:
-            for view in work.writes:
-                self._writes[view.allocation].add(_Write(view, command, False))
+            for atlas, view in map(self._locate, work.writes):
+                atlas.add(_Write(view, command, False))
         for view in sure:
             self.wrote(command, view)
 
     def wrote(self, command: int, view: View) -> None:
         """Note that a command has written all of a region."""
-        atlas = self._writes[view.allocation]
+        atlas, view = self._locate(view)
         for old in atlas.overlapping(view):
             if view.covers(old):
                 atlas.remove(old)
@@ -71,6 +88,11 @@ class Lineage:
     def free(self, allocation: int) -> None:
         """Forget an allocation."""
         self._writes.pop(allocation, None)
+        if allocation in self._imports:  # its owner may use the addresses again
+            space, whole = self._imports.pop(allocation)
+            for write in self._writes[space].overlapping(whole):
+                if write.allocation == allocation:
+                    self._writes[space].remove(write)
 
     def closure(self, commands: Iterable[int]) -> set[int]:
         """Return commands and all that they need."""

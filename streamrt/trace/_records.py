@@ -89,6 +89,11 @@ class Alloc(Record):
     address: Count | None = None
     result_of: Id | None = None
 
+    @property
+    def space(self) -> str:
+        """The name of the address space that it is in. All the CPU's devices share one."""
+        return "cpu" if self.device.startswith("cpu:") else self.device
+
 
 class Free(Record):
     """No later command uses an allocation."""

@@ -135,8 +135,10 @@ def _select(reader: Reader, contexts: set[int], went_round: set[int]) -> set[int
             lineage.add(record.id, reader.work(record), record.id in went_round, also)
             if record.context in contexts:
                 roots.append(record.id)
-        elif type(record) is rec.Alloc and (made := reader.result(record)):
-            lineage.wrote(made[0].id, reader.view(made[1]))
+        elif type(record) is rec.Alloc:
+            lineage.share(record)
+            if made := reader.result(record):
+                lineage.wrote(made[0].id, reader.view(made[1]))
         elif type(record) is rec.Read and record.context in contexts:
             roots += lineage.writers(reader.view(record.region))
         elif type(record) is rec.Free:

@@ -14,7 +14,8 @@ from streamrt._interop import imports
 from streamrt._model.site import caller
 from streamrt._runtime import submit, waiting
 from streamrt._runtime.command import Command
-from tests.support import assert_same
+from streamrt.trace._values import name_of
+from tests.support import assert_same, eventually
 from tests.trace.tools import lines, recorded
 
 NAN = np.array([1.0, np.nan])
@@ -139,6 +140,8 @@ def test_a_batched_requests_slice_has_the_model_and_what_fed_it(torch, run, log)
 def test_results_outlast_the_size_cap(torch, log):
     async def main():
         for number in range(60):
+            if number == 59:  # Values that the writer has yet to count could push it out.
+                await eventually(lambda: name_of(np.full(1000, 0.5)).encode() in log.read_bytes())
             x = await srt.upload(np.full(1000, 58.5 - number))
             await srt.max(await srt.torch.call(torch.log, x)).wait()
 

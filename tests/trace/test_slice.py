@@ -80,6 +80,20 @@ def test_every_request_of_a_tangled_program_replays_alone(log, seed):
         cut(log, request)
 
 
+def test_a_write_through_another_import_of_the_memory_is_kept(log):
+    async def main():
+        array = np.zeros(8)
+        low, high, middle = (srt.from_dlpack(array[at : at + 3]) for at in (0, 5, 2))
+        srt.add(low, 1, out=low)
+        srt.subtract(high, 1, out=high)
+        with bound_contextvars(request_id=1):
+            await srt.multiply(middle, 2).wait()
+
+    with srt.DeviceGuard("cpu"):
+        recorded(log, main)
+    assert [each["op"] for each in lines(cut(log, 1), "command")] == ["add", "multiply"]
+
+
 def test_a_race_within_the_request_stays(log):
     async def main():
         with bound_contextvars(request_id=1):

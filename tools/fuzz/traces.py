@@ -15,6 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
+from structlog.testing import capture_logs
+
 import streamrt as srt
 from streamrt.cli import trace_text
 from streamrt.trace._operators import OPERATORS
@@ -112,7 +114,8 @@ def exercise(log: Path) -> str:
 
     one = log.with_name("one.jsonl")
     try:
-        srt.trace.slice(log, one, {"request_id": 42}, overwrite=True)
+        with capture_logs():  # many a case is cut, and its slice says so
+            srt.trace.slice(log, one, {"request_id": 42}, overwrite=True)
     except ValueError as error:
         if "no command" not in str(error):
             raise
