@@ -63,7 +63,7 @@ class Handle(Generic[T]):
         with lock:
             self._cancelled = True
             self.stop()
-            self._job.forgive()
+            self._job.cancel()  # which abandons no loop that is stopping in good order
 
 
 def start(command: Compound, devices: Sequence[Device], stream: Stream | None) -> Handle[T]:

@@ -1,6 +1,7 @@
 """Other libraries' arrays as tensors, without a copy."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,13 @@ from streamrt._runtime.event import Block
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.hostmem import is_masked
 from streamrt._runtime.job import Job
-from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Region
 from streamrt._runtime.signals import lock
 from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor
 
 
-class Arrival(Command):
+class Import(Command):
     """Stands for the foreign work that writes imported regions, so that their users wait for it."""
 
     droppable = False
@@ -96,31 +96,19 @@ def _capsule(array: Any, stream: int | None) -> object:
 
 
 def _take_in_order(array: Any, device: Device, site: Site) -> Tensor:
-    # The producer gets a stream with nothing else on it, so its wait holds up no other work and
+    # The producer gets a side stream, so its wait holds up none of the program's streams and
     # cannot overtake a backlog.
-    line = side_line(device)
+    with lock:
+        line = device._side.for_import()
     regions = []
     try:
         with processor_of(device).current():  # PyTorch exports only from its current device.
             tensor = take(array, device, handle_of(line))
         regions.append(tensor._region)
     finally:
-        stamp = arrive(line, site, regions)
+        with closing(line):
+            stamp = enqueue(line, Import(site, regions)).stamp
     current = ambient.current_stream(device)._line
     if current.ordering == "manual" and not external.holding(current):
         enqueue(current, Block(site, stamp), [stamp])
     return tensor
-
-
-def side_line(device: Device) -> Line:
-    """Return a line for one call of `arrive`."""
-    with lock:
-        return device._side.for_import()
-
-
-def arrive(line: Line, site: Site, regions: Sequence[Region]) -> Stamp:
-    """Make regions wait for what is on a side line's queue, and close the line."""
-    try:
-        return enqueue(line, Arrival(site, regions)).stamp
-    finally:
-        line.close()

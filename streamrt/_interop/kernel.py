@@ -17,7 +17,6 @@ from streamrt._model.site import caller
 from streamrt._model.specs import Reading, Source
 from streamrt._ops.elementwise import copy
 from streamrt._runtime import ambient, submit, waiting
-from streamrt._runtime import device as devices
 from streamrt._runtime.device import Device, DeviceLike
 from streamrt._runtime.signals import FIRED
 from streamrt._runtime.stream import Stream
@@ -68,13 +67,12 @@ class Kernel:
     async def compile(self, device: DeviceLike | None = None) -> None:
         """Compile and load the kernel off the event loop, so that no launch has to wait for it."""
         ambient.refuse_in_capture("compile()")
-        device = ambient.current_device() if device is None else devices.device(device)
+        device = await waiting.opened_device(device)
+        await waiting.park(FIRED)
         if device.type == "cuda":
-            await (waiting.park(FIRED) if device._opened else device.prepare())
             await load(device, self._spec, waiting.park)
         else:
             self._stand_in(device)
-            await waiting.park(FIRED)
 
     def _stand_in(self, device: Device) -> Callable[..., object]:
         if self._cpu is None:

@@ -1,13 +1,12 @@
 """Python functions in stream order."""
 
-import contextvars
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import ClassVar
 
 from streamrt._model.site import Site
-from streamrt._runtime import waiting
+from streamrt._runtime import scopes, waiting
 from streamrt._runtime.call_arrays import Arrays
 from streamrt._runtime.callers import callers, calling
 from streamrt._runtime.command import Command
@@ -44,7 +43,7 @@ class Call(Command):
         self.fn = fn
         self.args = args
         self._regions = regions
-        self._context = contextvars.copy_context()
+        self._context = scopes.snapshot()
 
     def arguments(self) -> Sequence[object]:
         """Return what the function is given."""
@@ -64,14 +63,15 @@ class Call(Command):
         with calling(job, self):
             job.check(self)  # it may have waited long for a thread
             error = self._context.copy().run(_call, job.stamp, self.fn, self.args, arrays)
+        arrays.end_loans()
         if error is not None:
             drop_variables(error)
-            if arrays.still_lent():
+            if arrays.are_kept():
                 make_self_contained(error)
-        if not (self.in_place or arrays.detach()) and error is None:
+        elif not self.in_place and arrays.are_kept(thorough=True):
             error = ValueError(
-                "the function kept a view of a read-only argument, which would change along with "
-                "the tensor; keep a copy of the view"
+                "the function kept a large read-only argument, which is the tensor's own memory "
+                "and would change with it; keep a copy"
             )
         failure = None if error is None else Failure.raised(self.name, self.site, error)
         del self, job, arrays  # The traceback's frames keep this one.

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from streamrt._model.errors import OutOfMemoryError
 from streamrt._model.layout import Layout
 from streamrt._model.site import caller
+from streamrt._runtime import ordering
 from streamrt._runtime.command import Command
 from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.interrupts import repeatable
@@ -67,15 +68,17 @@ class Job:
             self.abandoned = True
             self.stopping.fire()
 
-    def forgive(self) -> None:
-        """Note that a cancelled task has stopped the job, and needs no telling that it did."""
+    def cancel(self) -> None:
+        """Abandon the job for a cancelled task, which needs no telling that it was cut short."""
 
         def excuse() -> None:
             for failure in list(self.line.failures):  # a net has one for each command
                 if failure.cause is None and failure.origin == self.stamp.position:
                     failure.excuse()
 
-        self.line.settled(self.stamp).subscribe(excuse)
+        with lock:
+            self.abandon()
+            self.line.settled(self.stamp).subscribe(excuse)
 
     def check(self, command: Command) -> None:
         """Raise if the command should not start."""
@@ -107,11 +110,7 @@ class Job:
 
     def made(self, regions: Sequence[Region]) -> None:
         """Count new memory, which the command came by as it ran, as written by it."""
-        for region in regions:
-            region.enlist()
-            region.writes[self.line] = self.stamp
-            if (atlas := region.allocation.atlas) is not None:
-                atlas.claimant = None  # All imports share one, and its claimant would not look.
+        ordering.commit(self.stamp, Command(self.command.name, self.command.site, writes=regions))
         if self.watch:
             self.watch.made(regions)
 

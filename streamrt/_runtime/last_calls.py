@@ -2,8 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
 from math import inf
 
 from streamrt._runtime.callers import running_calls
@@ -20,22 +19,34 @@ _GLANCE = 0.25
 
 _MOST_NAMED = 20
 
+_waited = 0.0
 
-@cache
-def _exit_began() -> float:
-    return time.monotonic()
+
+def _wait_while(condition: Callable[[float], bool]) -> None:
+    """Spend the exit's patience while a condition, given the seconds so far, holds."""
+    global _waited
+    began, before = time.monotonic(), _waited
+    while _waited < PATIENCE and condition(_waited - before):
+        time.sleep(min(0.002 + (_waited - before) / 20, 0.05))
+        _waited = before + time.monotonic() - began
 
 
 def finish(lines: Iterable[Line]) -> None:
     """Wait for the calls that can finish, unless Ctrl-C ended the program. `lines` is read anew."""
-    began = _exit_began()
-    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
-        return
-    while (waited := time.monotonic() - began) < PATIENCE:
+
+    def worth_it(seconds: float) -> bool:
         with lock:
-            if not any(waited < _GLANCE or not held for _, held in _calls(lines)):
-                return
-        time.sleep(min(0.002 + waited / 20, 0.05))
+            return any(seconds < _GLANCE or not held for _, held in _calls(lines))
+
+    if not _was_interrupted():
+        _wait_while(worth_it)
+
+
+def _was_interrupted() -> bool:
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if isinstance(error, BaseExceptionGroup):
+        return error.subgroup(KeyboardInterrupt) is not None
+    return isinstance(error, KeyboardInterrupt)
 
 
 def _calls(lines: Iterable[Line]) -> Iterator[tuple[Job, bool]]:
@@ -73,7 +84,4 @@ def report(lines: Iterable[Line]) -> None:
 
 def wait_for_native_code() -> None:
     """Wait for calls that the interpreter's exit would crash, once no more can start."""
-    while time.monotonic() < _exit_began() + PATIENCE and any(
-        call.command.aborts_at_exit for call in running_calls()
-    ):
-        time.sleep(0.005)
+    _wait_while(lambda _: any(call.command.aborts_at_exit for call in running_calls()))

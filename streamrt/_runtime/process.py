@@ -55,7 +55,7 @@ class _Lines:
 
 
 # Calls get their time first while all else still works: before the program's own exit handlers,
-# and while Python 3.12 still starts threads. `concurrent.futures` uses the same hook.
+# and while Python, from 3.12.3, still starts threads. `concurrent.futures` uses the same hook.
 with suppress(RuntimeError):  # the exit has begun already
     threading._register_atexit(last_calls.finish, _Lines())  # type: ignore[attr-defined]
 

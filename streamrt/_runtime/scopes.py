@@ -10,7 +10,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Iterator
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -155,6 +155,14 @@ def current() -> Chain:
             _chain.set(chain := pruned)
         chain._checked = epoch
     return chain
+
+
+def snapshot() -> Context:
+    """Return a copy of the context in which what is current now stays so, for a call to run in."""
+    context, now, fixed = copy_context(), current(), Chain()
+    fixed.device, fixed.streams = now.device, now.streams
+    context.run(_chain.set, fixed)
+    return context
 
 
 class Entries:

@@ -7,6 +7,7 @@ the pieces of a view with gaps, straight to or from those buffers, so no device 
 
 from collections import deque
 from functools import partial
+from typing import Self
 
 from streamrt._model.extent import Extent
 from streamrt._model.layout import Layout, contiguous
@@ -93,28 +94,30 @@ class Mover(HostCopier):
             await self._copy(part, buffer.array())
             buffer.release()
 
-        for key, piece in region.pieces(_STAGE):
-            if self.cancelled:
-                break
-            buffer = await _Buffer.take(lane.device, piece.layout)
-            await copy_on(lane, piece, buffer)
-            flying.append((lane.reached(lane.ticket), buffer, array[key]))
-            if len(flying) > 1:
+        with _Buffers(lane) as buffers:
+            for key, piece in region.pieces(_STAGE):
+                if self.cancelled:
+                    break
+                buffer = await buffers.take(piece.layout)
+                await copy_on(lane, piece, buffer)
+                flying.append((lane.reached(lane.ticket), buffer, array[key]))
+                if len(flying) > 1:
+                    await land()
+            while flying:
                 await land()
-        while flying:
-            await land()
 
     async def _write_staged(self, lane: Lane, region: Region, array: Array) -> None:
         before = last = FIRED
-        for key, piece in region.pieces(_STAGE):
-            await before
-            if self.cancelled:
-                break
-            buffer = await _Buffer.take(lane.device, piece.layout)
-            await self._copy(buffer.array(), array[key])
-            await copy_on(lane, buffer, piece)
-            before, last = last, lane.reached(lane.ticket)
-            last.subscribe(buffer.release)
+        with _Buffers(lane) as buffers:
+            for key, piece in region.pieces(_STAGE):
+                await before
+                if self.cancelled:
+                    break
+                buffer = await buffers.take(piece.layout)
+                await self._copy(buffer.array(), array[key])
+                await copy_on(lane, buffer, piece)
+                before, last = last, lane.reached(lane.ticket)
+                last.subscribe(buffer.release)
 
 
 def _is_direct(region: Region, array: Array) -> bool:
@@ -128,14 +131,36 @@ class _Buffer(Extent):
 
     def __init__(self, device: Device, address: int, size: int, layout: Layout) -> None:
         super().__init__(address, layout)
-        self.release = partial(device._pinned.give, address, size)
+        self._device, self._size = device, size
 
-    @classmethod
-    async def take(cls, device: Device, like: Layout) -> "_Buffer":
+    def release(self) -> None:
+        """Give it back. Repeating it is harmless."""
+        size, self._size = self._size, 0
+        if size:
+            self._device._pinned.give(self.address, size)
+
+
+class _Buffers:
+    """The buffers of one transfer. If it fails, they go back once the lane is done with them."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._lane = lane
+        self._last: deque[_Buffer] = deque(maxlen=2)  # no more are ever in use
+
+    async def take(self, like: Layout) -> _Buffer:
+        device = self._lane.device
         size = max(1 << (like.nbytes - 1).bit_length(), 4096)  # few sizes, since pinning is slow
         cache = device._pinned
         address = cache.take(size) or await offload(chores, partial(cache.grow, size))
-        return cls(device, address, size, contiguous(like.dtype, like.shape))
+        self._last.append(_Buffer(device, address, size, contiguous(like.dtype, like.shape)))
+        return self._last[-1]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        for buffer in self._last if kind and issubclass(kind, Exception) else ():
+            self._lane.reached(self._lane.ticket).subscribe(buffer.release)
 
 
 async def copy_on(lane: Lane, source: Extent, target: Extent) -> None:

@@ -4,11 +4,15 @@ It could be for ever: spoiled memory refers to its failure, and the collector ca
 a NumPy array to the lease that closes the cycle.
 """
 
-import copy
 import inspect
 import traceback
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
+
+import numpy as np
+
+from streamrt._support.containers import Tree
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -26,7 +30,7 @@ def drop_variables(error: BaseException) -> None:
 
 
 def make_self_contained(error: BaseException) -> None:
-    """Turn an exception's traceback into a note, and what it carries into copies."""
+    """Turn an exception's traceback into a note, and the arrays that it carries into copies."""
     for each in _linked(error):
         # Set around the class, which may be a frozen dataclass.
         object.__setattr__(each, "args", tuple(map(_copy, each.args)))
@@ -38,10 +42,10 @@ def make_self_contained(error: BaseException) -> None:
 
 
 def _copy(value: object) -> object:
-    try:
-        return copy.deepcopy(value)
-    except Exception:
-        return repr(value)
+    """Return a value with copies of the arrays in it."""
+    tree = Tree(value, np.ndarray, records=is_dataclass)
+    tree.leaves = [array.copy() for array in tree.leaves]
+    return tree.build()
 
 
 def _linked(error: BaseException) -> Iterator[BaseException]:

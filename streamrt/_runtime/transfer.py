@@ -163,9 +163,7 @@ async def conclude(job: Job, command: Upload | Download) -> None:
     try:
         failure = await waiting.job_finished(job)
     except BaseException:
-        with lock:
-            job.abandon()
-            job.forgive()
+        job.cancel()
         command.mover.cancel()
         raise
     if failure:

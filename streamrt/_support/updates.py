@@ -1,6 +1,6 @@
 """Carrying what a function does to a rebuilt container back to the caller's original."""
 
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from streamrt._support.containers import is_container
@@ -24,23 +24,31 @@ class _New(NamedTuple):
 
 
 class Updates:
-    """Make it before the function runs, `collect` afterwards, and `apply` on the caller's thread.
+    """Make it at the call, `watch` and `collect` around the function, and `apply` at the return.
 
-    It is given pairs of an original and what the function gets in its place.
+    `met` has the containers in the arguments, which are read now since they may change later.
     """
 
-    def __init__(self, pairs: Iterable[tuple[Any, Any]]) -> None:
+    def __init__(self, args: Sequence[object], met: Iterable[object]) -> None:
+        self._args = args
+        self._at_the_call = {id(x): _members(x) for x in met if isinstance(x, list | dict)}
         self._pairs: list[_Pair] = []
         self._originals: dict[int, tuple[object, object]] = {}
         self._changes: list[_Change] = []
-        todo = list(pairs)
+
+    def watch(self, copies: Sequence[object]) -> None:
+        """Note what the function gets in place of the arguments."""
+        todo: list[tuple[Any, Any]] = list(zip(self._args, copies, strict=True))
         for original, copy in todo:
             if id(copy) in self._originals:
                 continue
             self._originals[id(copy)] = copy, original
             if copy is original or type(copy) is not type(original) or not is_container(type(copy)):
                 continue
-            theirs, before = _members(original), _members(copy)
+            theirs, before = (
+                self._at_the_call.get(id(original)) or _members(original),
+                _members(copy),
+            )
             todo += [(theirs[key], member) for key, member in before.items() if key in theirs]
             if not isinstance(copy, tuple):
                 self._pairs.append(_Pair(original, copy, before))
@@ -64,7 +72,7 @@ class Updates:
             if changed or removed:
                 members = {key: stand_in(after[key]) for key in changed}
                 self._changes.append(_Change(original, removed, members))
-        self._pairs, self._originals = [], {}
+        self._args, self._at_the_call, self._pairs, self._originals = (), {}, [], {}
         return new
 
     def apply(self, new: list[Any]) -> None:

@@ -1,6 +1,5 @@
 """One call of a module or function, in a stream's order and on that stream's thread."""
 
-import contextvars
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +16,7 @@ from streamrt._interop.releasing import releaser
 from streamrt._model.errors import summary
 from streamrt._model.site import Site, caller, describe
 from streamrt._ops.parcel import Lent, Parcel
-from streamrt._runtime import ambient, janitor, loops, waiting
+from streamrt._runtime import ambient, janitor, loops, scopes, waiting
 from streamrt._runtime.callers import calling, on_stream_thread
 from streamrt._runtime.device import Device
 from streamrt._runtime.failure import FailedError, Failure
@@ -67,8 +66,7 @@ async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         with lock:
             command.withdrawn.fire()
-            job.abandon()
-            job.forgive()
+            job.cancel()
             settled.subscribe(partial(janitor.later, command.report))
         raise
     device._check()
@@ -113,10 +111,10 @@ class _TorchCall(Foreign):
         tree = Tree(given, is_tensor)
         regions = [x._region for x in tree.leaves]
         super().__init__("torch.call", site, regions, [r for r in regions if r.layout.writable])
-        self.operands: list[Any] = [fn, given, tree, callers_own]
+        self.operands: list[Any] = [fn, tree, callers_own, Updates(given, callers_own.values())]
         """Kept until the device is done, or PyTorch's allocator might reuse their memory."""
         self._keywords = list(kwargs)
-        self._context = contextvars.copy_context()
+        self._context = scopes.snapshot()
         self._outcome: tuple[object, Updates, list[Any]] | None = None
         self._error: BaseException | None = None
         self._made: list[Region] = []
@@ -198,12 +196,12 @@ class _TorchCall(Foreign):
             yield
 
     def _invoke(self, exports: "weakref.WeakSet[Export]") -> tuple[object, Updates, list[Any]]:
-        fn, given, tree, callers_own = self.operands
+        fn, tree, callers_own, updates = self.operands
         twins = [Twin(x) for x in tree.leaves]
         exports.update(twin.export for twin in twins)
         tree.leaves = [twin.value for twin in twins]
         args, tree.leaves = tree.build(), []
-        updates = Updates(zip(given, args, strict=True))
+        updates.watch(args)
         split = len(args) - len(self._keywords)
         self._unsound = list(self.writes)
         try:

@@ -38,6 +38,7 @@ class Twin:
         else:
             self.value = self._memory.clone() if whole and whole.layout.frozen else self._memory
         self._version = self.value._version
+        self._geometry = self.value.shape, self.value.stride()
 
     def _flipped(self, value: torch.Tensor) -> torch.Tensor:
         # PyTorch has few operators for the wider unsigned dtypes.
@@ -49,7 +50,10 @@ class Twin:
 
     def broke_its_promise(self) -> bool:
         """Whether memory that counts as only read has been written."""
-        return self.value is self._memory and not self.region.layout.writable and self.was_changed()
+        if self.value is not self._memory or self.region.layout.writable:
+            return False
+        # The likes of `unsqueeze_` count as changes too, and write nothing.
+        return self.was_changed() and self._geometry == (self.value.shape, self.value.stride())
 
     def put_back(self, twins: "list[Twin]") -> None:
         """Write a reversed copy back, unless that could undo a write through another argument."""

@@ -20,6 +20,7 @@ from tests.support import eventually, explode, values
         (lambda x: x[::-2], memoryview),
         (lambda x: x[:1].broadcast_to(10**12), lambda array: array),
         (srt.Tensor.readonly, lambda array: array),
+        (srt.Tensor.readonly, lambda array: array[1:].flat),
     ],
 )
 async def test_an_array_that_a_call_keeps_holds_what_it_held(device, view, keep):
@@ -38,25 +39,26 @@ async def test_writing_a_kept_array_later_does_not_reach_the_tensor(device):
     assert await values(x) == [0] * 4
 
 
-async def test_a_kept_view_of_a_lent_array_is_never_wrong_in_silence(device):
-    stream, x, kept = srt.Stream(), srt.zeros(4, "int64"), []
+@pytest.mark.parametrize("keep", [np.asarray, memoryview, lambda array: array[1:]])
+async def test_a_large_array_that_is_kept_is_never_wrong_in_silence(device, keep):
+    stream, x, kept = srt.Stream(), await srt.upload(np.zeros(100_000, "int64")), []
 
     def litter(array):
         cycle = [array[1:]]
         cycle.append(cycle)
 
     await stream.call(litter, x.readonly()).wait()
-    event = stream.call(lambda array: kept.append(array[1:]), x.readonly())
-    await srt.copy(1, out=x).wait()
+    event = stream.call(lambda array: kept.append(keep(array)), x.readonly())
+    await srt.copy(1, out=x[:4]).wait()
     if device.type == "cpu":
         with pytest.raises(srt.StreamError, match="keep a copy"):
             await event.wait()
     else:
-        assert kept[0].tolist() == [0] * 3
+        assert kept[0][0] == 0
 
 
-async def test_a_read_only_tensor_is_lent_without_a_copy():
-    x, seen = srt.zeros(4, device="cpu"), []
+async def test_a_large_read_only_tensor_is_lent_without_a_copy():
+    x, seen = srt.zeros(100_000, device="cpu"), []
     await srt.Stream("cpu").call(lambda a: seen.append(a.ctypes.data), x.readonly()).wait()
     assert seen == [np.from_dlpack(x).ctypes.data]
 
@@ -135,3 +137,11 @@ async def test_stuck_calls_hold_up_no_others_and_show_in_the_status(peer, monkey
     finally:
         go.set()
     await eventually(lambda: not peer.status().stuck)
+
+
+async def test_a_call_runs_with_the_device_that_was_current_at_its_enqueue(device, peer):
+    stream, seen = srt.Stream(), []
+    with hold(stream), srt.DeviceGuard(peer):
+        event = stream.call(lambda: seen.append(srt.current_device()))
+    await event.wait()
+    assert seen == [peer]

@@ -218,7 +218,7 @@ async def test_a_failure_that_holds_an_array_does_not_keep_its_tensor(device, fa
     if how == "kernel" and device.type == "cuda":
         pytest.skip("a GPU runs no Python for a kernel")
     stream, before = srt.Stream(), allocated(device)
-    x = srt.zeros(1 << 16, "uint8", stream=stream)
+    x = srt.empty(1 << 20, "uint8")
     if how == "kernel":
         srt.Kernel("", "f", [srt.InOut("uint8")], cpu=fail)(x, grid=1, block=1, stream=stream)
     elif how == "call":

@@ -82,3 +82,14 @@ async def test_a_refusal_takes_two_attempts_and_at_most_one_trim_on_the_callers_
         waits = [each.call for each in gpusim.blocking_calls()[blocked:]]
         assert waits.count("cuStreamSynchronize") == trims
         await eventually(lambda n=before + trims: gpusim.call_counts()["cuMemPoolTrimTo"] > n)
+
+
+@isolated()
+async def test_a_transfer_that_fails_gives_its_pinned_buffers_back():
+    x, device = srt.empty((4, 4)), srt.device()
+    device._processor.load = refuse
+    await srt.upload(np.ones((4, 2)), out=x[:, :2])
+    for view in x[:, :2], x[:, 2:]:
+        with pytest.raises(srt.StreamError):
+            await view.numpy()
+    await eventually(lambda: device._pinned.cached == device._pinned.held > 0)

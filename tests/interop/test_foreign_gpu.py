@@ -405,23 +405,30 @@ async def test_the_torch_bridge_with_cuda_core_standing_in_for_torch_cuda(other,
         current.pop()
 
     def view(capsule):
-        return SimpleNamespace(address=capsules.read(capsule).address, capsule=capsule, _version=0)
+        address = capsules.read(capsule).address
+        return SimpleNamespace(address=address, capsule=capsule, _version=0, shape=(), stride=tuple)
 
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "ExternalStream", lambda h, _: other.core.Stream.from_handle(h))
     monkeypatch.setattr(torch.cuda, "stream", on)
-    monkeypatch.setattr(srt.torch, "from_dlpack", view)
+    monkeypatch.setattr("streamrt.torch._twins.from_dlpack", view)
 
     def work(x):
         gates.append(other.hold(current[0]))
         other.launch(current[0], "triple", x.address)
         return torch.ones(1)
 
+    # After many overlapping views, a stream stops looking at the history of imports.
+    reader, signal = srt.Stream("cpu"), srt.from_dlpack(np.zeros(100))
+    for start in range(40):
+        srt.copy(signal[start : start + 50], stream=reader)
+    await reader.drain()
     async with srt.Stream():
         x = srt.full(COUNT, 2, "int32")
         result = await srt.torch.call(work, x)
+        await keeps_waiting(srt.copy(result, stream=reader).wait)
         y = srt.add(x, 1, stream=srt.device().default_stream)
         await keeps_waiting(y.wait)
         await keeps_waiting(result.wait)

@@ -303,3 +303,21 @@ def test_pytorch_is_imported_only_on_demand():
     _, output, errors = run_python(script + "streamrt.torch")
     assert output == "False\n"
     assert "pip install 'streamrt[torch]'" in errors
+
+
+async def test_reshaping_a_read_only_argument_in_place_writes_nothing():
+    weights = srt.full(2, 3)
+    assert (await srt.torch.call(lambda w: w.unsqueeze_(0), weights.readonly())).shape == (1, 2)
+    assert await values(weights) == [3, 3]
+
+
+async def test_a_call_takes_its_containers_as_they_were_when_it_was_made():
+    x, y = srt.full(1, 1), srt.full(1, 2)
+    items = [x, y]
+    gate = hold(srt.current_stream())
+    async with background(srt.torch.call, list.reverse, items) as done:
+        await eventually(lambda: x.device.status().pending > 1)
+        items[:] = None, None
+        gate.release()
+        await eventually(lambda: done)
+    assert list(map(id, items)) == [id(y), id(x)]

@@ -140,14 +140,27 @@ stream.call(print, "saved")
     assert f"call at <string>:{source.count(chr(10))} on stream 'saver'" in errors
 
 
-def test_ctrl_c_does_not_wait_for_calls():
+def test_the_exits_patience_is_not_spent_while_other_threads_work_on():
+    source = f"""{PRELUDE}
+import time
+srt._runtime.last_calls.PATIENCE = 0.5
+stream = srt.Stream("cpu")
+threading.Timer(0.6, stream.call, [lambda: (time.sleep(0.05), print("saved"))]).start()
+"""
+    assert run_python(source) == (0, "saved\n", "")
+
+
+@pytest.mark.parametrize(
+    "error", ["KeyboardInterrupt", "BaseExceptionGroup('', [KeyboardInterrupt()])"]
+)
+def test_ctrl_c_does_not_wait_for_calls(error):
     source = f"""{PRELUDE}
 srt._runtime.last_calls.PATIENCE = 1000
 srt.Stream("cpu").call(threading.Event().wait)
-raise KeyboardInterrupt
+raise {error}
 """
     code, _, errors = run_python(source, timeout=60)
-    assert code == -signal.SIGINT
+    assert code == (1 if "Group" in error else -signal.SIGINT)
     assert "calls that have not finished" in errors
 
 

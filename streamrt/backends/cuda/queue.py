@@ -58,10 +58,17 @@ class CudaQueue:
 
     # Submitting
 
+    def _take_stream(self) -> None:
+        stream = self._processor.streams.take(self._priority)
+        if self._stream is None:
+            self._stream = stream
+        else:  # `handle` takes no lock, so another thread has got here first.
+            self._processor.streams.give_back(stream)
+
     def _make_room(self, lengthy: bool) -> bool:
         """Get ready for one more ticket, or return False if the queue is full."""
         if self._stream is None:
-            self._stream = self._processor.streams.take(self._priority)
+            self._take_stream()
         if lengthy or self._submitted - self._marked >= _MARK_EVERY:
             self._mark()
         if self._submitted - self._completed >= DEPTH:
@@ -138,7 +145,7 @@ class CudaQueue:
         """Return the stream, for another library to add work to."""
         if self._stream is None:
             with self._context.current():
-                self._stream = self._processor.streams.take(self._priority)
+                self._take_stream()
         return self._processor.streams.expose(self._stream)
 
     def fence(self) -> int:
