@@ -9,12 +9,12 @@ import array
 import copy
 import inspect
 import io
-from collections import deque
-from collections.abc import Callable
+from collections import UserList, deque
+from collections.abc import Callable, ItemsView, ValuesView
 from contextlib import closing
 from enum import Enum, auto
 from functools import lru_cache
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,6 +41,7 @@ class _Kind(Enum):
 
 
 _BUFFERS = (np.ndarray, np.void, Tensor, bytearray, memoryview, array.array)
+_VIEWS = (MappingProxyType, ItemsView, ValuesView)
 _PROTOCOLS = frozenset({"__call__", "__del__", "__enter__", "__getitem__", "__next__"})
 
 
@@ -50,8 +51,10 @@ def _kind_of_class(kind: type) -> _Kind:
         return _Kind.CONTAINER
     if issubclass(kind, _BUFFERS):
         return _Kind.BUFFER
-    if issubclass(kind, SimpleNamespace):
+    if issubclass(kind, SimpleNamespace | UserList):
         return _Kind.RECORD
+    if issubclass(kind, _VIEWS):
+        return _Kind.DATA
     if kind.__new__ is object.__new__:
         has_fields = hasattr(kind, "__dataclass_fields__") or hasattr(kind, "__attrs_attrs__")
         if has_fields and kind.__eq__ is not object.__eq__:
@@ -204,7 +207,7 @@ def needs_copy(found: list[Any], index: int) -> bool:
         return found[index].dtype.hasobject or is_shared(found, index)
     if isinstance(found[index], np.void | memoryview) or is_torch_tensor(found[index]):
         return is_shared(found, index)
-    return isinstance(found[index], deque) or is_referenced(found, index)
+    return isinstance(found[index], (deque, *_VIEWS)) or is_referenced(found, index)
 
 
 def _copy_tensor(tensor: Tensor, aside: bool) -> Tensor:
@@ -238,6 +241,12 @@ def _copy(value: Any, own_members: Callable[[list[Any]], Any]) -> Any:
         return view.toreadonly() if value.readonly else view
     if type(value) is deque:
         return deque(own_members(list(value)), value.maxlen)
+    if isinstance(value, MappingProxyType):
+        return MappingProxyType(dict(own_members(list(value.items()))))
+    if isinstance(value, ItemsView):
+        return dict(own_members(list(value))).items()
+    if isinstance(value, ValuesView):
+        return dict(enumerate(own_members(list(value)))).values()
     if _kind(value) is _Kind.HANDLE:
         return value
     try:

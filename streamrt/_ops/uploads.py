@@ -63,9 +63,11 @@ async def upload(
         np.copyto(out._region.array(), array)
         submit.arrive(ambient.current_stream(device)._line, out._region, site)
     else:
-        out = Tensor(*device._pool.allocate(layout)) if out is None else out
-        snapshot = np.array(array, layout.dtype, order="C")
-        submit.send(ambient.target_for(device, None), Upload(site, out._region, snapshot))
+        target = Tensor(*device._pool.allocate(layout)) if out is None else out
+        command = Upload(site, target._region, np.array(array, layout.dtype, order="C"))
+        # A new tensor may be shared at once, and owes nothing to the work before it.
+        command.droppable, out = out is not None, target
+        submit.send(ambient.target_for(device, None), command)
     await loop.pause()
     return out
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from streamrt._runtime.signals import Signal
 from streamrt._support.residents import Residents
 from streamrt._support.threads import Workers
+from streamrt._support.user_code import user_code
 
 if TYPE_CHECKING:
     from streamrt._runtime.command import Command
@@ -51,7 +52,8 @@ def calling(job: "Job", command: "Command") -> Iterator[None]:
     """Count a block, on a caller's thread, as a command's function."""
     _running[job] = RunningCall(job, command, time.monotonic())
     try:
-        yield
+        with user_code:
+            yield
     finally:
         del _running[job]
 

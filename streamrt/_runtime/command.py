@@ -1,7 +1,7 @@
 """Commands: all that a stream does, each with the regions that it reads and writes."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from streamrt._model.errors import StreamrtError
 from streamrt._model.site import Site
@@ -17,10 +17,8 @@ if TYPE_CHECKING:
 class Command:
     """One step of a stream. The base does nothing but stand in the order."""
 
-    droppable: ClassVar[bool] = True
+    droppable = True
     """Whether abandoning the stream skips it."""
-    aborts_at_exit: ClassVar[bool] = False
-    """Whether the process would crash if the interpreter ended while its function ran."""
     endless = False
     """Whether it may last until the program ends it, as a loop or a gate may."""
     has_call = False
@@ -73,6 +71,8 @@ class Command:
 
 class Arrival(Command):
     """Stands in the order for an upload whose bytes are in place already."""
+
+    droppable = False
 
 
 class Launch(Command):

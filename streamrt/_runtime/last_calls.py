@@ -80,8 +80,3 @@ def report(lines: Iterable[Line]) -> None:
             count=len(dropped),
             calls=[str(stamp) for stamp in dropped[:_MOST_NAMED]],
         )
-
-
-def wait_for_native_code() -> None:
-    """Wait for calls that the interpreter's exit would crash, once no more can start."""
-    _wait_while(lambda _: any(call.command.aborts_at_exit for call in running_calls()))

@@ -1,6 +1,7 @@
 """What becomes of the devices in a fork and at the exit."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401 (see below)
 import os
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from streamrt._runtime import last_calls
 from streamrt._runtime.failure import report_for_the_last_time
 from streamrt._runtime.signals import lock
+from streamrt._support.user_code import user_code
 from streamrt.backends import registry
 
 if TYPE_CHECKING:
@@ -55,7 +57,8 @@ class _Lines:
 
 
 # Calls get their time first while all else still works: before the program's own exit handlers,
-# and while Python, from 3.12.3, still starts threads. `concurrent.futures` uses the same hook.
+# and while Python, from 3.12.3, still starts threads. The last hook registered runs first, so
+# calls can still use the executors of `concurrent.futures`, whose hook was registered on import.
 with suppress(RuntimeError):  # the exit has begun already
     threading._register_atexit(last_calls.finish, _Lines())  # type: ignore[attr-defined]
 
@@ -93,6 +96,6 @@ def _shut_down() -> None:
             each._lost = each._lost or f"{each} was shut down, because the interpreter is exiting"
             for line in list(each._lines):
                 line.lose()
-    last_calls.wait_for_native_code()
+    user_code.end()
     for device_type in {each.type for each in running}:
         registry.lookup(device_type).shutdown()

@@ -3,6 +3,10 @@
 They are an immutable chain in one context variable. Child tasks copy the chain, and an async
 generator adds to its consumer's, so whoever ends a block cannot take it out of every chain. The
 block is marked as ended instead, and each chain drops it when it is next read.
+
+Nor does a generator have a context of its own: another task may resume it, or another generator
+may have run meanwhile. So its blocks are also filed under its frame, and are put back on top of
+the chain whenever that frame is on the stack.
 """
 
 import ctypes
@@ -32,6 +36,9 @@ _generator_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(
 _epoch = object()
 """Replaced whenever a block ends."""
 
+_held: "dict[int, list[Scope]]" = {}
+"""The open blocks of each generator that has some, by the `id` of its frame."""
+
 
 class Scope:
     """One run of a block. Making it enters it."""
@@ -45,6 +52,7 @@ class Scope:
         "inner",
         "recorder",
         "stream",
+        "within",
     )
 
     def __init__(
@@ -62,9 +70,13 @@ class Scope:
         self._around: list[weakref.WeakSet[Line]] = []
         self._holder: object = None
         outer = current()
-        if generator := _async_generator(sys._getframe(1)):
-            # A dropped generator is closed later, by another task. Its consumer goes on at once.
-            self._holder = weakref.ref(generator, self._mark_ended)
+        self.within = next(iter(_running_generators()), None) if _held else None
+        """The innermost generator with blocks of its own that this one was entered in."""
+        if frame := _generator_frame(sys._getframe(1)):
+            # A dropped generator may be closed later, by another task. Its consumer goes on now.
+            self._holder = weakref.ref(_generator_of(frame), self._mark_ended)
+            self.within = id(frame)
+            _held.setdefault(self.within, []).append(self)
             if stream is not None:
                 self._report(stream._line, outer)
         _chain.set(Chain(outer, self))
@@ -81,6 +93,10 @@ class Scope:
     def _mark_ended(self, _: object = None) -> None:
         global _epoch
         self.ended, _epoch = True, object()
+        if self.within and self in (siblings := _held.get(self.within, [])):
+            siblings.remove(self)
+            if not siblings:
+                del _held[self.within]
 
     def end(self, kind: type[BaseException] | None) -> None:
         """End the block for every task, given what it was left by."""
@@ -92,13 +108,24 @@ class Scope:
         current()  # so that this task lets go of it now
 
 
-def _async_generator(frame: FrameType | None) -> object:
-    """Return the async generator whose `with` statement is running, unless contextlib drives it."""
+def _running_generators() -> list[int]:
+    """Return the generators on the stack that have open blocks, the innermost first."""
+    found: list[int] = []
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        if id(frame) in _held:
+            found.append(id(frame))
+        frame = frame.f_back
+    return found
+
+
+def _generator_frame(frame: FrameType | None) -> FrameType | None:
+    """Return the generator whose `with` statement is running, unless contextlib drives it."""
     while frame:
         code, below = frame.f_code, frame.f_back
         driven = code.co_flags & _GENERATOR and below and below.f_code.co_filename == OURS[1]
         if not (driven or code.co_filename.startswith(OURS)):
-            return _generator_of(frame) if code.co_flags & inspect.CO_ASYNC_GENERATOR else None
+            return frame if code.co_flags & _GENERATOR else None
         frame = below
     return None
 
@@ -130,6 +157,23 @@ class Chain:
             yield link._scope
             link = link._outer
 
+    def _resumed_in(self, generators: list[int]) -> "Chain":
+        """Return the chain with the blocks of running generators on top, where they belong."""
+        top, own = self._scope, _held.get(generators[0])
+        if not own or (top and top.within == generators[0] and own[-1] in self.scopes()):
+            return self
+        scopes = list(self.scopes())[::-1]
+        ordered = [scope for scope in scopes if scope.within not in generators]
+        for generator in reversed(generators):
+            own = _held.get(generator, [])
+            ordered += own + [x for x in scopes if x.within == generator and x not in own]
+        chain = self
+        while chain._outer:
+            chain = chain._outer
+        for scope in ordered:
+            chain = Chain(chain, scope)
+        return chain
+
     def _without_ended(self) -> "Chain":
         inside: list[Scope] = []
         link, base, kept = self, self, 0
@@ -154,6 +198,9 @@ def current() -> Chain:
         if (pruned := chain._without_ended()) is not chain:
             _chain.set(chain := pruned)
         chain._checked = epoch
+    generators = _held and _running_generators()
+    if generators and (resumed := chain._resumed_in(generators)) is not chain:
+        _chain.set(chain := resumed)
     return chain
 
 

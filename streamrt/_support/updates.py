@@ -24,7 +24,7 @@ class _New(NamedTuple):
 
 
 class Updates:
-    """Make it at the call, `watch` and `collect` around the function, and `apply` at the return.
+    """Make it at the call, `watch` and `collect` around the function, and then `apply`.
 
     `met` has the containers in the arguments, which are read now since they may change later.
     """
@@ -38,7 +38,9 @@ class Updates:
 
     def watch(self, copies: Sequence[object]) -> None:
         """Note what the function gets in place of the arguments."""
-        todo: list[tuple[Any, Any]] = list(zip(self._args, copies, strict=True))
+        pairs = zip(self._args, copies, strict=True)
+        # A tensor that is an argument itself counts as new if it is stored, and so is copied.
+        todo: list[tuple[Any, Any]] = [(x, y) for x, y in pairs if x is y or is_container(type(x))]
         for original, copy in todo:
             if id(copy) in self._originals:
                 continue

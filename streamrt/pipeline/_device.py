@@ -26,6 +26,7 @@ from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
 from streamrt._support.containers import Tree
 from streamrt._support.threads import Workers
+from streamrt._support.user_code import user_code
 from streamrt.pipeline._arrays import download, finished, fits_a_device
 from streamrt.pipeline._batches import Owned, own_results, split_batch
 from streamrt.pipeline._context import traced_as
@@ -117,7 +118,8 @@ class Replica(Worker):
                 state = setup()
             else:
                 async with self.flow.setting_up:
-                    state = await waiting.in_thread(_setups, partial(copy_context().run, setup))
+                    run = partial(copy_context().run, user_code.run, setup)
+                    state = await waiting.in_thread(_setups, run)
             state = await state if inspect.isawaitable(state) else state
         self._state.args = [state]
 

@@ -15,6 +15,7 @@ from streamrt._model.errors import StreamrtError
 from streamrt._runtime import tap
 from streamrt._runtime.stream import Stream
 from streamrt._support.containers import ATOMS
+from streamrt._support.user_code import user_code
 from streamrt.pipeline._arrays import finished, on_host
 from streamrt.pipeline._batches import own_results, split_batch
 from streamrt.pipeline._context import traced_as
@@ -105,7 +106,8 @@ class HostWorker(ThreadedWorker):
 
     def _set_up(self) -> None:
         if self.stage.setup:
-            self._state.args = [_plain(self.stage.setup())]
+            with user_code:
+                self._state.args = [_plain(self.stage.setup())]
 
     def _restore(self) -> None:
         """Set the state up again if it is spoiled, or if the last attempt at that failed."""
@@ -151,7 +153,7 @@ class HostWorker(ThreadedWorker):
         self.flow.fail(self.station, items, error)
 
     def _call(self, items: list[Item]) -> None:
-        with Launches(items, self._state.note_stop):
+        with user_code, Launches(items, self._state.note_stop):
             if self.stage.batch:
                 items = [x for x in self._call_with_batch(items) if type(x.value) not in ATOMS]
             else:

@@ -15,7 +15,7 @@ from streamrt._interop.external import Foreign
 from streamrt._interop.releasing import releaser
 from streamrt._model.errors import summary
 from streamrt._model.site import Site, caller, describe
-from streamrt._ops.parcel import Lent, Parcel
+from streamrt._ops.parcel import Parcel
 from streamrt._runtime import ambient, janitor, loops, scopes, waiting
 from streamrt._runtime.callers import calling, on_stream_thread
 from streamrt._runtime.device import Device
@@ -28,8 +28,8 @@ from streamrt._runtime.submit import enqueue
 from streamrt._runtime.tensor import Tensor
 from streamrt._support import log
 from streamrt._support.containers import Tree
-from streamrt._support.updates import Updates
 from streamrt.backends.protocol import LEGACY_STREAM, UNKNOWN_STREAM
+from streamrt.torch._arguments import Arguments, Turn
 from streamrt.torch._twins import Twin, adopt
 
 
@@ -49,18 +49,26 @@ async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             "an autocast block belongs to this thread, and the function runs on another; "
             "put `with torch.autocast(...)` inside the function"
         )
-    command = _TorchCall(caller(), fn, args, kwargs)
-    device = command.device = await waiting.opened_device(_device_of(command.reads))
+    site, arguments = caller(), Arguments(args, kwargs)
+    device = await waiting.opened_device(_device_of(arguments.tensors))
     _check_reach(device)
     await loops.running().raise_if_cancelled()
 
     line = ambient.current_stream(device)._line
-    if device.type == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        command.origin = torch.cuda.current_stream(device.index)
-    with lock:
-        job = enqueue(line, command)
-        line.finished(job.stamp).subscribe(partial(releaser.add, command.operands))
-        settled = line.settled(job.stamp)
+    turn = Turn(arguments, line)
+    try:
+        if await turn.wait():
+            arguments = Arguments(args, kwargs)
+            line = ambient.current_stream(_device_of(arguments.tensors) or device)._line
+        command = _TorchCall(site, line.device, fn, arguments)
+        with lock:
+            job = enqueue(line, command)
+            line.finished(job.stamp).subscribe(partial(releaser.add, command.operands))
+            settled = line.settled(job.stamp)
+            settled.subscribe(turn.end)
+    except BaseException:
+        turn.end()
+        raise
     try:
         await (waiting.park(settled) if device.type == "cuda" else waiting.job_finished(job))
     except BaseException:
@@ -73,8 +81,8 @@ async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return command.conclude(job.failure)
 
 
-def _device_of(regions: Sequence[Region]) -> Device | None:
-    found = list(dict.fromkeys(region.device for region in regions))
+def _device_of(tensors: Sequence[Tensor]) -> Device | None:
+    found = list(dict.fromkeys(x.device for x in tensors))
     if len(found) > 1:
         raise ValueError(f"the tensors are on both {found[0]} and {found[1]}; move some with .to()")
     return found[0] if found else None
@@ -93,37 +101,30 @@ def _check_reach(device: Device) -> None:
 class _TorchCall(Foreign):
     """One call. For ordering it writes all the tensors that it can, since it may work in place."""
 
-    has_call = aborts_at_exit = True
-    device: Device
-    origin: "torch.cuda.Stream | None" = None
-    """The caller's own stream in PyTorch."""
+    has_call = True
 
     def __init__(
-        self, site: Site, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, site: Site, device: Device, fn: Callable[..., Any], arguments: Arguments
     ) -> None:
-        callers_own: Lent = {}
-
-        def is_tensor(value: object) -> bool:
-            callers_own[id(value)] = value
-            return isinstance(value, Tensor)
-
-        given = (*args, *kwargs.values())
-        tree = Tree(given, is_tensor)
-        regions = [x._region for x in tree.leaves]
+        regions = [x._region for x in arguments.tensors]
         super().__init__("torch.call", site, regions, [r for r in regions if r.layout.writable])
-        self.operands: list[Any] = [fn, tree, callers_own, Updates(given, callers_own.values())]
+        self.device = device
+        self.operands: list[Any] = [fn, arguments]
         """Kept until the device is done, or PyTorch's allocator might reuse their memory."""
-        self._keywords = list(kwargs)
         self._context = scopes.snapshot()
-        self._outcome: tuple[object, Updates, list[Any]] | None = None
+        self._outcome: tuple[object, list[Any]] | None = None
+        """The result, and what the function added to its arguments' containers."""
         self._error: BaseException | None = None
         self._made: list[Region] = []
         self._unsound: list[Region] = []
         """What the function may have left half written, if it fails now."""
+        self._origin = None
+        if device.type == "cuda" and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            self._origin = torch.cuda.current_stream(device.index)
 
     def arguments(self) -> Sequence[object]:
         """Return what the function is given."""
-        return tuple(self.operands[1])
+        return tuple(self.operands[1].given)
 
     def conclude(self, failure: Failure | None) -> Any:
         """Return or raise what the function did, or why it never ran."""
@@ -133,9 +134,7 @@ class _TorchCall(Foreign):
             if failure:
                 raise failure.receive()
             assert self._outcome is not None
-            result, updates, new = self._outcome
-            updates.apply(new)
-            return result
+            return self._outcome[0]
         finally:
             self._outcome = self._error = None
 
@@ -158,8 +157,11 @@ class _TorchCall(Foreign):
             raise FailedError(failure)
         if self._outcome is None:
             job.check(self)
+            return
         job.made(self._made)
         self._made = []
+        # Even if the caller has gone, since the function's other changes to its state stand.
+        self.operands[1].updates.apply(self._outcome[1])
 
     def _run(self, job: Job) -> None:
         exports: weakref.WeakSet[Export] = weakref.WeakSet()
@@ -190,23 +192,19 @@ class _TorchCall(Foreign):
                     if handle == LEGACY_STREAM
                     else torch.cuda.ExternalStream(handle, index)  # type: ignore[no-untyped-call]
                 )
-                if self.origin is not None and self.origin != stream:
-                    stream.wait_stream(self.origin)  # It may still be loading the weights.
+                if self._origin is not None and self._origin != stream:
+                    stream.wait_stream(self._origin)  # It may still be loading the weights.
                 stack.enter_context(torch.cuda.stream(stream))
             yield
 
-    def _invoke(self, exports: "weakref.WeakSet[Export]") -> tuple[object, Updates, list[Any]]:
-        fn, tree, callers_own, updates = self.operands
-        twins = [Twin(x) for x in tree.leaves]
+    def _invoke(self, exports: "weakref.WeakSet[Export]") -> tuple[object, list[Any]]:
+        fn, arguments = self.operands
+        twins = [Twin(x) for x in arguments.tensors]
         exports.update(twin.export for twin in twins)
-        tree.leaves = [twin.value for twin in twins]
-        args, tree.leaves = tree.build(), []
-        updates.watch(args)
-        split = len(args) - len(self._keywords)
+        args, kwargs = arguments.build([twin.value for twin in twins])
         self._unsound = list(self.writes)
         try:
-            # In a list, so that it can be handed on with no other reference left.
-            result = [fn(*args[:split], **dict(zip(self._keywords, args[split:], strict=True)))]
+            result = [fn(*args, **kwargs)]  # in a list, to be handed on with no reference left
         finally:
             broken = [twin.region for twin in twins if twin.broke_its_promise()]
             self._unsound += broken
@@ -219,8 +217,13 @@ class _TorchCall(Foreign):
             twin.put_back(twins)
         self._unsound = []
 
-        del args
-        parcel = Parcel((result.pop(), updates.collect()), callers_own)
+        del args, kwargs
+        outcome = self._own(Parcel((result.pop(), arguments.updates.collect()), arguments.objects))
+        for twin in twins:
+            twin.detach_if_kept()
+        return outcome
+
+    def _own(self, parcel: Parcel) -> tuple[object, list[Any]]:
         on_gpu = self.device.type == "cuda"
         if parcel.survey() and on_gpu:
             torch.cuda.current_stream().synchronize()  # Host memory may still be being filled.
@@ -230,4 +233,4 @@ class _TorchCall(Foreign):
         owned.leaves = [adopt(x, self.device) for x in owned.leaves]
         self._made = [x._region for x in owned.leaves]
         value, new = owned.build()
-        return value, updates, new
+        return value, new

@@ -14,6 +14,10 @@ from streamrt.backends.protocol import UNKNOWN_STREAM
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def _graphs_were_captured() -> bool:
+    return torch.cuda.graph.default_capture_stream is not None
+
+
 class Twin:
     """A PyTorch tensor for one of ours, during one call.
 
@@ -61,6 +65,18 @@ class Twin:
             others = (each.region for each in twins if each is not self)
             if self.was_changed() or not any(map(self.region.overlaps, others)):
                 self._memory.copy_(self._flipped(self.value))
+
+    def detach_if_kept(self) -> None:
+        """At the end of a call, move what the function has kept of a writable twin to a copy."""
+        storage = self._memory.untyped_storage()
+        del self.value, self._memory
+        kept = torch._C._storage_Use_Count(storage._cdata) > 1
+        # A captured graph would go on using the old address, and older releases cannot swap.
+        if not (kept and self.region.layout.writable) or _graphs_were_captured():
+            return
+        if swap := getattr(storage, "_swap_data_ptr_", None):
+            swap(old := storage.clone())  # type: ignore[no-untyped-call]
+            vars(storage)["before"] = old  # Something may have taken its address, as NumPy does.
 
 
 def adopt(value: torch.Tensor, home: Device) -> Tensor:

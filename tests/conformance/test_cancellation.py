@@ -1,5 +1,6 @@
 """Cancellation is native."""
 
+import numpy as np
 import pytest
 import trio
 from structlog.testing import capture_logs
@@ -150,3 +151,14 @@ def test_a_cancelled_run_inside_its_stream_keeps_the_state(device, run):
         return await count.item()  # raises if leaving the stream abandoned the loop
 
     assert run(main) >= 0
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+async def test_a_new_upload_outlives_the_request_that_made_it(device, size):
+    with trio.CancelScope() as scope:
+        async with srt.Stream() as stream:
+            gate = hold(stream)
+            weights = await srt.upload(np.ones(size))
+            scope.cancel()
+    gate.release()
+    assert (await weights.numpy()).all()

@@ -141,3 +141,34 @@ async def test_what_owns_a_queue_cannot_be_copied(device, duplicate):
             duplicate(owner)
     with hold(stream):
         assert not stream.closed
+
+
+@pytest.mark.parametrize("stepping", ["in turn", "a task for each step"])
+def test_a_generator_keeps_its_own_blocks_however_it_is_resumed(device, peer, run, stepping):
+    async def helper():
+        with srt.DeviceGuard("cpu:4"):
+            await tick()
+            return srt.current_device()
+
+    async def tokens(home):
+        async with srt.StreamPool(1, home).acquire() as stream:
+            for _ in range(3):
+                inner = await helper()
+                yield srt.current_stream() is stream, srt.zeros(1).device, str(inner)
+
+    async def step(generator):
+        if stepping == "in turn":
+            return await anext(generator)
+        async with background(generator.__anext__) as results:
+            await eventually(lambda: results)
+        return results[0]
+
+    async def main():
+        async with contextlib.aclosing(tokens(device)) as a, contextlib.aclosing(tokens(peer)) as b:
+            for _ in range(3):
+                assert await step(a) == (True, device, "cpu:4")
+                with srt.DeviceGuard("cpu:5"):
+                    assert await step(b) == (True, peer, "cpu:4")
+        assert (srt.current_device(), scopes._held) == (device, {})
+
+    run(main)

@@ -415,6 +415,8 @@ async def test_the_torch_bridge_with_cuda_core_standing_in_for_torch_cuda(other,
     monkeypatch.setattr(torch.cuda, "stream", on)
     monkeypatch.setattr("streamrt.torch._twins.from_dlpack", view)
 
+    monkeypatch.setattr("streamrt.torch._twins.Twin.detach_if_kept", lambda twin: None)
+
     def work(x):
         gates.append(other.hold(current[0]))
         other.launch(current[0], "triple", x.address)

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+from types import MappingProxyType as proxy  # noqa: N813
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.support import (
     run_python,
     values,
 )
+from tools.soak.tasks import together
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("cpu")
@@ -316,8 +318,102 @@ async def test_a_call_takes_its_containers_as_they_were_when_it_was_made():
     items = [x, y]
     gate = hold(srt.current_stream())
     async with background(srt.torch.call, list.reverse, items) as done:
-        await eventually(lambda: x.device.status().pending > 1)
+        await eventually(lambda: srt.torch._arguments._latest)
         items[:] = None, None
         gate.release()
         await eventually(lambda: done)
     assert list(map(id, items)) == [id(y), id(x)]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_calls_that_overlap_see_each_others_updates(run, streams):
+    def step(state):
+        state["k"], state["n"] = state["k"] + 1, state["n"] + 1
+
+    async def main():
+        state = {"k": srt.zeros(1), "n": 0}
+
+        async def request():
+            with srt.StreamGuard(srt.Stream() if streams else None):
+                await srt.torch.call(step, state)
+
+        async def impatient():
+            await assert_waits(srt.torch.call, step, state)
+            gate.release()
+
+        gate = hold(stream := srt.Stream())
+        srt.copy(0, out=state["k"], stream=stream)
+        await together([request, request, impatient, request, request])
+        assert (await state["k"].item(), state["n"], srt.torch._arguments._latest) == (4, 4, {})
+
+    run(main)
+
+
+async def test_a_cancelled_call_that_has_started_updates_all_of_its_state():
+    started, go = threading.Event(), threading.Event()
+
+    def step(state):
+        started.set()
+        go.wait()
+        state["k"] += 1
+        state["n"] += 1
+
+    state = {"k": srt.zeros(1), "n": 0}
+    async with background(srt.torch.call, step, state):
+        await eventually(started.is_set)
+    go.set()
+    assert (await state["k"].item(), state["n"]) == (1, 1)
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="an old PyTorch")
+@pytest.mark.parametrize("first", [[], [None]])
+async def test_an_argument_that_is_kept_holds_what_it_held(first):
+    x, rows = srt.zeros((2, 2)), []
+    cache = [srt.zeros(1) for _ in first]
+    for _ in range(3):
+        srt.add(x, 1, out=x)
+        await srt.torch.call(lambda t, kv: kv.append(t) or rows.append(t[1]), x, cache)
+    assert [row[0].item() for row in rows] == [1, 2, 3]
+    kept = [await each.numpy() if first else each for each in cache[-3:]]
+    assert [each[0, 0] for each in kept] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "holder", [collections.UserList, lambda xs: {0: xs[0]}.values(), lambda xs: proxy({0: xs[0]})]
+)
+async def test_a_reused_buffer_is_copied_out_of_other_holders_too(holder):
+    buffer = np.zeros(1)
+    result = await srt.torch.call(lambda: holder([buffer]))
+    buffer[:] = 1
+    assert [x.tolist() for x in (result.values() if type(result) is proxy else result)] == [[0]]
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "await srt.torch.call(model)",
+        "async with srt.Pipeline(srt.Stage(model)) as p: await p.submit(0)",
+    ],
+)
+def test_the_exit_does_not_abort_while_pytorch_is_still_at_work(work):
+    code, _, errors = run_python(f"""
+        import threading, torch, trio, streamrt as srt
+        srt._runtime.last_calls.PATIENCE = 0.1
+        started = threading.Event()
+
+        def model(*_):
+            while not started.set():
+                torch.ones(100, 100) @ torch.ones(100, 100)
+
+        async def request():
+            {work}
+
+        async def main():
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(request)
+                await trio.to_thread.run_sync(started.wait)
+                nursery.cancel_scope.cancel()
+
+        trio.run(main)
+    """)
+    assert code == 0, errors

@@ -114,6 +114,8 @@ with srt.capture() as net:
     second.call(print, srt.add(x, 1))
 net.launch(second)
 second.close()
+from concurrent.futures import ThreadPoolExecutor
+first.call(lambda: ThreadPoolExecutor().submit(int).result())
 endless().launch(srt.Stream())
 """
     assert run_python(source) == (0, "[4 4]\nfrom a handler\n", "")

@@ -1,0 +1,88 @@
+"""The arguments of one call, and the turns of calls that share a container."""
+
+from typing import Any
+
+from streamrt._ops.parcel import Lent
+from streamrt._runtime import waiting
+from streamrt._runtime.line import Line
+from streamrt._runtime.signals import Signal, lock
+from streamrt._runtime.tensor import Tensor
+from streamrt._support.containers import Tree, is_container, leaves
+from streamrt._support.updates import Updates
+
+
+class Arguments:
+    """The arguments as they are now, taken apart."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.given = (*args, *kwargs.values())
+        self.objects: Lent = {}
+        """All that is in them, by `id`."""
+        self._keywords = list(kwargs)
+        self._tree = Tree(self.given, self._is_tensor)
+        self.tensors: list[Tensor] = self._tree.leaves
+        self.updates = Updates(self.given, self.objects.values())
+
+    def _is_tensor(self, value: object) -> bool:
+        self.objects[id(value)] = value
+        return isinstance(value, Tensor)
+
+    def build(self, twins: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return what the function gets, with twins in place of the tensors."""
+        self._tree.leaves = twins
+        values, self._tree.leaves = self._tree.build(), []
+        self.updates.watch(values)
+        split = len(values) - len(self._keywords)
+        return values[:split], dict(zip(self._keywords, values[split:], strict=True))
+
+
+_latest: "dict[object, Turn]" = {}
+
+
+class Turn:
+    """A call's place among those that share a list or mapping of tensors with it.
+
+    Each works on a copy, so it has to start from what the one before has left in the original.
+    Their tensors would have them run in turn anyway, unless all are read-only. Then they wait only
+    for each other on one stream.
+    """
+
+    def __init__(self, arguments: Arguments, line: Line) -> None:
+        self._containers: dict[object, object] = {}
+        for number, each in arguments.objects.items() if arguments.tensors else ():
+            mutable = is_container(type(each)) and not isinstance(each, tuple)
+            if mutable and (inside := leaves(each, Tensor)):
+                written = any(x._region.layout.writable for x in inside)
+                self._containers[number if written else (number, line)] = each
+        self._over = Signal()
+        with lock:
+            self._before = [_latest[key] for key in self._containers if key in _latest]
+            _latest.update(dict.fromkeys(self._containers, self))
+
+    async def wait(self) -> bool:
+        """Wait for the calls before, and return whether there were any."""
+        waited = bool(self._before)
+        while self._before:
+            await waiting.park(self._before[-1]._over)
+            with lock:  # One that gave up its place leaves those that it was waiting for.
+                self._before += self._before.pop()._before
+        return waited
+
+    def end(self) -> None:
+        """Let the next call go on."""
+        with lock:
+            for key in self._containers:
+                if _latest.get(key) is self:
+                    del _latest[key]
+                    self._hand_back(key)
+            self._over.fire()
+
+    def _hand_back(self, key: object) -> None:
+        """Make the last unfinished call before this one the latest again."""
+        earlier = list(self._before)
+        for turn in earlier:
+            if key in turn._containers:
+                if not turn._over.fired:
+                    _latest[key] = turn
+                    return
+                earlier += turn._before
