@@ -30,7 +30,7 @@ def record(
     overwrite: Overwrite = False,
 ) -> None:
     """Run a Python program unchanged, and record it. The exit code is the program's."""
-    from streamrt.trace._recorder import Recorder
+    from streamrt.trace._recording.recorder import Recorder
 
     name = program[0]
     sys.argv = program

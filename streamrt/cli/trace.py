@@ -45,7 +45,7 @@ def _working(what: str) -> Iterator[Callable[[float], None]]:
 
 
 def _print(report: Any, as_json: bool, lines: Callable[[Any], Iterable[str]]) -> None:
-    from streamrt.trace._text import printable
+    from streamrt.trace._reading.text import printable
 
     if not as_json:
         typer.echo("\n".join(map(printable, lines(report))))

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from streamrt.trace._check import CheckReport
-from streamrt.trace._findings import Nan, ReplayReport
-from streamrt.trace._recording import Failed, Mention
-from streamrt.trace._show import Leg, StreamUse, Summary
-from streamrt.trace._text import counted, duration, printable
+from streamrt.trace._checking.checker import CheckReport
+from streamrt.trace._drawing.summary import Leg, StreamUse, Summary
+from streamrt.trace._reading.loaded import Failed, Mention
+from streamrt.trace._reading.text import counted, duration, printable
+from streamrt.trace._replaying.report import Nan, ReplayReport
 
 MARGINS = 46
 """The columns that a timeline leaves for names and figures."""

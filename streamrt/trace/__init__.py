@@ -3,13 +3,13 @@
 Reading a trace never runs code from it. A damaged one raises `FormatError`.
 """
 
-from streamrt.trace._check import CheckReport, check
-from streamrt.trace._export import export
-from streamrt.trace._findings import ReplayReport
-from streamrt.trace._recorder import record
-from streamrt.trace._replay import replay
-from streamrt.trace._show import Summary, show
-from streamrt.trace._slice import slice  # noqa: A004
+from streamrt.trace._checking.checker import CheckReport, check
+from streamrt.trace._drawing.exporter import export
+from streamrt.trace._drawing.summary import Summary, show
+from streamrt.trace._recording.recorder import record
+from streamrt.trace._replaying.driver import replay
+from streamrt.trace._replaying.report import ReplayReport
+from streamrt.trace._slicing import slice  # noqa: A004
 
 __all__ = [
     "CheckReport",

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamrt as srt
-from streamrt.trace._order import Order
+from streamrt.trace._reading.happens_before import Order
 from tests.trace.tools import here, lines, recorded, rewrite
 
 STREAMS, EVENTS = 4, 3

@@ -10,7 +10,7 @@ import pytest
 
 import streamrt as srt
 from streamrt._runtime import tap
-from streamrt.trace import _pace, _recorder
+from streamrt.trace._recording import pacing, recorder
 from tests.support import eventually, python, run_python
 from tests.trace.tools import lines, recorded
 
@@ -75,9 +75,9 @@ def test_a_full_disk_stops_the_recording_and_not_the_program(log, values):
 
 def test_a_stalled_disk_stops_the_recording(log, monkeypatch):
     warnings, disk = [], threading.Event()
-    monkeypatch.setattr(_recorder, "MAX_NOTES", 100)
-    monkeypatch.setattr(_recorder.log, "warning", lambda _, **fields: warnings.append(fields))
-    monkeypatch.setattr(_recorder.LogFile, "flush", lambda _: disk.wait())
+    monkeypatch.setattr(recorder, "MAX_NOTES", 100)
+    monkeypatch.setattr(recorder.log, "warning", lambda _, **fields: warnings.append(fields))
+    monkeypatch.setattr(recorder.LogFile, "flush", lambda _: disk.wait())
     with srt.trace.record(log):
         for _ in range(300):
             srt.zeros(1, device="cpu")
@@ -89,7 +89,7 @@ def test_a_stalled_disk_stops_the_recording(log, monkeypatch):
 def test_a_busy_event_loop_gives_way_to_the_writer(run, log, monkeypatch):
     """The writer is starved outright: it gets a turn only while the producer pauses."""
     asked, served, ended = threading.Semaphore(0), threading.Semaphore(0), threading.Event()
-    write = _recorder.Scribe.write
+    write = recorder.Scribe.write
 
     def write_in_turn(scribe, notes):
         if not ended.is_set():
@@ -108,10 +108,10 @@ def test_a_busy_event_loop_gives_way_to_the_writer(run, log, monkeypatch):
             await anyio.lowlevel.checkpoint()
         await x.wait()
 
-    monkeypatch.setattr(_recorder.Scribe, "write", write_in_turn)
-    monkeypatch.setattr(_recorder, "MAX_NOTES", 400)
+    monkeypatch.setattr(recorder.Scribe, "write", write_in_turn)
+    monkeypatch.setattr(recorder, "MAX_NOTES", 400)
     for name, value in {"sleep": pause, "_BEHIND": 100, "_LATEST": 0}.items():
-        monkeypatch.setattr(_pace, name, value)
+        monkeypatch.setattr(pacing, name, value)
     with srt.trace.record(log):
         try:
             run(main)
@@ -173,7 +173,7 @@ def test_a_command_that_outlasts_its_part_does_not_stop_a_replay(log):
 def test_the_cap_counts_values_and_replay_names_what_is_gone(log, monkeypatch):
     # A writer that keeps up may start a part just in time for `total` to be stored again.
     for name in "_EARLIEST", "_LATEST", "_BEHIND":
-        monkeypatch.setattr(_pace, name, 3600)
+        monkeypatch.setattr(pacing, name, 3600)
 
     async def main():
         total = await srt.upload(np.zeros(1000, "int64"), "cpu")

@@ -4,15 +4,15 @@ import threading
 from unittest import mock
 
 import streamrt as srt
-from streamrt.trace import _pace
-from streamrt.trace._scribe import Scribe
+from streamrt.trace._recording import pacing
+from streamrt.trace._recording.writer import Scribe
 
 
 def test_the_writer_wakes_from_a_rest_however_short(monkeypatch):
-    monkeypatch.setattr(_pace, "monotonic", lambda: 0.0)
-    monkeypatch.setattr(_pace, "_EARLIEST", -1)
-    monkeypatch.setattr(_pace, "_LATEST", 1e-9)  # what is left after a long turn
-    pace = _pace.Pace()
+    monkeypatch.setattr(pacing, "monotonic", lambda: 0.0)
+    monkeypatch.setattr(pacing, "_EARLIEST", -1)
+    monkeypatch.setattr(pacing, "_LATEST", 1e-9)  # what is left after a long turn
+    pace = pacing.Pace()
 
     def take_turns():
         for _ in range(10_000):
@@ -30,9 +30,9 @@ def test_the_writer_wakes_from_a_rest_however_short(monkeypatch):
 
 def test_a_busy_program_pauses_for_a_turn_that_drags_or_is_overdue(monkeypatch):
     clock, pauses = [0.0], []
-    monkeypatch.setattr(_pace, "monotonic", lambda: clock[0])
-    monkeypatch.setattr(_pace, "sleep", lambda _: pauses.append(clock[0]))
-    pace = _pace.Pace()
+    monkeypatch.setattr(pacing, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(pacing, "sleep", lambda _: pauses.append(clock[0]))
+    pace = pacing.Pace()
 
     def hurry_at(*moments):
         for clock[0] in moments:
@@ -55,7 +55,7 @@ def test_the_start_of_a_flood_is_in_the_file_before_its_end_is_written_up(tmp_pa
 
     monkeypatch.setattr(Scribe, "launch", launch)
     for name in "_EARLIEST", "_LATEST", "_LATE", "_BEHIND":  # The whole flood comes to one turn.
-        monkeypatch.setattr(_pace, name, 10_000)
+        monkeypatch.setattr(pacing, name, 10_000)
     x, stream = srt.zeros(4, device="cpu"), srt.current_stream("cpu")
     with srt.trace.record(log):
         for _ in range(2000):

@@ -10,7 +10,8 @@ import tracemalloc
 import pytest
 
 import streamrt as srt
-from streamrt.trace import _reader, _records
+from streamrt.trace._format import records
+from streamrt.trace._reading import reader
 from tests.support import ROOT, counter_loop
 from tests.trace.tools import TRACES, lines, recorded, rewrite
 from tools.fuzz.traces import fuzz
@@ -92,7 +93,7 @@ def test_what_cannot_be_read_is_named(sample, spoil, message):
 
 
 def test_an_endless_line_is_refused(sample, monkeypatch):
-    monkeypatch.setattr(_reader, "MAX_LINE", 1 << 20)
+    monkeypatch.setattr(reader, "MAX_LINE", 1 << 20)
     sample.write_bytes(sample.read_bytes() + b"x" * (2 << 20))
     with pytest.raises(srt.FormatError, match="over 1 MiB"):
         srt.trace.check(sample)
@@ -207,7 +208,7 @@ def test_mutated_traces_load_or_are_refused(tmp_path):
 
 def test_the_format_page_has_every_field_and_its_example_loads(log):
     page = (ROOT / "docs/trace-format.md").read_text()
-    kinds = [*_records.Line.__args__, _records.Values]
+    kinds = [*records.Line.__args__, records.Values]
     names = {name for kind in kinds for name in (kind.__name__.lower(), *kind.__struct_fields__)}
     assert [name for name in names if f"`{name}`" not in page] == []
     log.write_text(page.split("```json\n")[1].split("```")[0])

@@ -9,7 +9,7 @@ import pytest
 import structlog
 
 import streamrt as srt
-from streamrt.trace._work import Work
+from streamrt.trace._format.work import Work
 from tests.support import counter_loop, eventually, explode, run_python
 from tests.trace.tools import here, lines, recorded
 

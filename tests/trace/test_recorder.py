@@ -7,7 +7,7 @@ import trio
 
 import streamrt as srt
 from streamrt._runtime import tap
-from streamrt.trace import _recorder
+from streamrt.trace._recording import recorder
 from tests.support import after_collection, allocated, counter_loop, eventually, explode, run_python
 from tests.trace.tools import lines, recorded
 
@@ -56,7 +56,7 @@ def test_work_from_before_and_after_does_no_harm(device, log):
 
 
 def test_no_value_is_stored_once_the_recording_has_ended(tmp_path):
-    store = _recorder.Store(tmp_path / "run.values")
+    store = recorder.Store(tmp_path / "run.values")
     store.closed = True
     store.put(np.arange(3))
     assert list((tmp_path / "run.values").iterdir()) == []

@@ -14,7 +14,7 @@ from streamrt._interop import imports
 from streamrt._model.site import caller
 from streamrt._runtime import submit, waiting
 from streamrt._runtime.command import Command
-from streamrt.trace._values import name_of
+from streamrt.trace._format.values import name_of
 from tests.support import assert_same, eventually
 from tests.trace.tools import lines, recorded
 

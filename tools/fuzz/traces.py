@@ -19,8 +19,8 @@ from structlog.testing import capture_logs
 
 import streamrt as srt
 from streamrt.cli import trace_text
-from streamrt.trace._operators import OPERATORS
-from streamrt.trace._reader import DTYPES
+from streamrt.trace._reading.reader import DTYPES
+from streamrt.trace._replaying.operators import OPERATORS
 from tools.fuzz import campaign
 
 ROOT = Path(__file__).parents[2]

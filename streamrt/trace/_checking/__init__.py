@@ -1,0 +1,1 @@
+"""Finding the races in a trace."""

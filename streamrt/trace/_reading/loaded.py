@@ -1,0 +1,104 @@
+"""A whole trace in memory, and how reports name its commands."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from streamrt.trace._format import records as rec
+from streamrt.trace._reading.reader import PathLike, Progress, Reader
+
+
+@dataclass(frozen=True)
+class Mention:
+    """A command, as a report names it. `context` is what its task had bound with structlog."""
+
+    id: int
+    op: str
+    stream: str
+    source: str
+    task: str
+    context: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"#{self.id} {self.op} at {self.source} on {self.stream!r}"
+
+
+@dataclass(frozen=True)
+class Failed:
+    """A command that failed in the recording."""
+
+    command: Mention
+    error: str
+
+
+def mention(reader: Reader, command: rec.Command) -> Mention:
+    """Name a command."""
+    stream, context = reader.streams[command.stream], reader.contexts[command.context]
+    source = str(reader.sites[command.site])
+    return Mention(command.id, command.op, stream.name, source, context.task, context.fields)
+
+
+def _placed(values: rec.Values, command: rec.Command) -> rec.Values:
+    """Return a command's values, with those of its results among those of its other writes."""
+    if command.restated:  # the regions that the rest belong to went with the cap
+        values = rec.Values(results=values.results, made_nan=values.made_nan)
+    for place, (allocation, _, _) in enumerate(command.writes if values.results else ()):
+        if allocation in values.results:
+            values.digests[place], values.outputs[place] = values.results[allocation]
+    return values
+
+
+class Recording(Reader):
+    """All the commands of a trace, whose results count among their writes.
+
+    Without `regions`, they take half the memory.
+    """
+
+    def __init__(
+        self, path: PathLike, progress: Progress | None = None, regions: bool = True
+    ) -> None:
+        super().__init__(path, progress, keep=regions)
+        self.commands: dict[int, rec.Command] = {}
+        self.done: dict[int, rec.Done] = {}
+        self.previous: dict[int, int] = {}
+        """For each command but the first of its stream, the one before."""
+        self.syncs: list[tuple[int, int]] = []
+        """Pairs of a command that the host saw finish, and the last command enqueued by then."""
+        self.waits: dict[int, rec.Wait] = {}
+        self.wakes: dict[int, float] = {}
+        self.latest = 0.0
+        """The last time at which the process is known to have been alive."""
+        last, tails = 0, dict[int, int]()
+        for record in self:
+            match record:
+                case rec.Command():
+                    if not regions:
+                        record.reads = record.writes = ()
+                    last = record.id
+                    self.commands[last] = record
+                    if record.stream in tails:
+                        self.previous[last] = tails[record.stream]
+                    tails[record.stream] = last
+                case rec.Alloc() if regions and (made := self.result(record)):
+                    made[0].writes += (made[1],)
+                case rec.Done() if record.id in self.commands:
+                    record.end = max(record.start, record.end)
+                    if record.values:
+                        record.values = _placed(record.values, self.commands[record.id])
+                    self.done[record.id] = record
+                case rec.Sync() if record.on in self.commands:
+                    self.syncs.append((record.on, last))
+                case rec.Wait():
+                    self.waits[record.id] = record
+                case rec.Wake():
+                    self.wakes[record.id] = record.timestamp
+                case rec.Tick() | rec.End():
+                    self.latest = record.timestamp
+
+    def before(self, command: rec.Command) -> list[int]:
+        """Return the commands that one waits for on the device, that of its own stream first."""
+        sources = (self.previous.get(command.id, 0), *command.waits, *command.added)
+        return [source for source in dict.fromkeys(sources) if source in self.commands]
+
+    def mention(self, number: int) -> Mention:
+        """Name a command."""
+        return mention(self, self.commands[number])

@@ -1,0 +1,1 @@
+"""Writing the trace of a running program."""

@@ -1,0 +1,134 @@
+"""Live commands as plain work, which holds no tensor alive and says nothing of any device."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from streamrt._control.compound import Compound, Series
+from streamrt._control.decisions import BranchCommand, LoopCommand
+from streamrt._control.net import Net
+from streamrt._model.layout import Shape
+from streamrt._model.planning import reduce_spec
+from streamrt._model.specs import Map, Pack, Reduce, Source, Unpack
+from streamrt._runtime.command import Arrival, Batch, Command, Launch
+from streamrt._runtime.event import Block, Record
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Allocation, Region
+from streamrt._runtime.transfer import Download, Transfer, Upload
+from streamrt.trace._format import records as rec
+from streamrt.trace._format.work import Work
+
+TRANSFER = object()
+"""The plan of a copy between devices."""
+
+_KINDS: dict[type, rec.Kind] = {
+    Transfer: "launch",
+    Upload: "upload",
+    Arrival: "upload",
+    Download: "download",
+    Record: "record",
+    Block: "block",
+    Batch: "net",
+    Series: "net",
+    LoopCommand: "while",
+    BranchCommand: "if",
+}
+
+
+class Members(list[Work[Region]]):
+    """A net's description. It carries its own number, so that no table outlives the net."""
+
+    written: tuple[object, int] = None, 0
+    """The part of a log that last defined it, and its number there."""
+
+
+_NO_MEMBERS = Members()
+
+
+def describe(command: Command) -> Work[Region]:
+    """Return what a command does. One of an unknown class is opaque."""
+    name, site, reads, writes = command.name, command.site, command.reads, command.writes
+    if isinstance(command, Launch):
+        return Work(name, "launch", site, reads, writes, command.plan, command.words)
+    kind = _KINDS.get(type(command), "opaque")
+    work = Work(name, kind, site, reads, writes)
+    if kind == "launch":
+        work.plan = TRANSFER
+    elif isinstance(command, Compound):
+        work.nets = tuple(map(_members, command.nets))
+    elif kind == "net":
+        work.nets = (Members(map(describe, command.parts())),)
+    return work
+
+
+def _members(net: Net) -> Members:
+    """Describe a net once, so that it always gives the same object and is written once."""
+    if not (commands := net._recorded()):
+        return _NO_MEMBERS
+    members: Members = net._description or Members(map(describe, commands))
+    net._description = members
+    return members
+
+
+def plan_record(
+    number: int, plan: Any, reads: Sequence[Region], writes: Sequence[Region]
+) -> rec.Plan:
+    """Return the operator call that a plan was made for."""
+    spec = plan.spec if isinstance(plan, Plan) else None
+    if plan is TRANSFER:
+        return rec.Plan(number, "copy")
+    if isinstance(spec, Map):
+        scalars = tuple(place for place, each in enumerate(spec.inputs) if each.strides is None)
+        return rec.Plan(number, spec.steps[0].op if spec.steps else "copy", scalars)
+    if isinstance(spec, Reduce) and (axes := _axes(spec, reads[0], writes)) is not None:
+        return rec.Plan(number, spec.op, axes=axes)
+    if isinstance(spec, Pack | Unpack):
+        operator = "pack" if isinstance(spec, Pack) else "unpack"
+        return rec.Plan(number, operator, (1, 2), precision=spec.precision, signed=spec.signed)
+    if isinstance(spec, Source):
+        scalars = tuple(at for at, each in enumerate(spec.parameters) if each.access == "scalar")
+        geometry = {"grid": spec.grid, "block": spec.block, "shared": spec.shared}
+        return rec.Plan(number, "kernel", scalars, **geometry)  # type: ignore[arg-type]
+    return rec.Plan(number, "unknown")
+
+
+def _axes(spec: Reduce, source: Region, targets: Sequence[Region]) -> Shape | None:
+    """Find the axes of a reduction, which its spec has merged and reordered."""
+    shape = source.layout.shape
+    wanted = [count for count in targets[0].layout.shape if count != 1]
+    for kept in _choices(shape, wanted, 0):
+        axes = tuple(axis for axis in range(len(shape)) if axis not in kept)
+        full = tuple(1 if axis in axes else count for axis, count in enumerate(shape))
+        layouts = [target.layout.reshape(full) for target in targets]
+        if reduce_spec(spec.op, source.layout, axes, spec.accumulator, layouts) == spec:
+            return axes
+    return None
+
+
+def _choices(shape: Shape, wanted: Sequence[int], first: int) -> Iterator[Shape]:
+    if not wanted:
+        yield ()
+        return
+    for axis in range(first, len(shape) - len(wanted) + 1):
+        if shape[axis] == wanted[0]:
+            yield from ((axis, *rest) for rest in _choices(shape, wanted[1:], axis + 1))
+
+
+def has_inexact_or_foreign_part(work: Work[Region]) -> bool:
+    """Whether a replay could not compute a command's outputs bit for bit, and so needs them."""
+    imports = {r.allocation for r in (*work.reads, *work.writes) if is_foreign(r.allocation)}
+    may_alias = bool(work.nets) and len(imports) > 1
+    return may_alias or not all(map(_exact, work.leaves()))
+
+
+def _exact(work: Work[Region]) -> bool:
+    if work.kind != "launch":
+        return work.kind == "download"
+    spec = work.plan.spec if isinstance(work.plan, Plan) else None
+    if isinstance(spec, Reduce):
+        return spec.op not in {"sum", "mean"} or spec.result.kind in "iu"
+    return work.plan is TRANSFER or isinstance(spec, Map | Pack | Unpack)
+
+
+def is_foreign(allocation: Allocation) -> bool:
+    """Whether memory belongs to another library."""
+    return type(allocation) is not Allocation

@@ -1,0 +1,303 @@
+"""Recording: hooks that only take notes, and a thread that writes the notes up."""
+
+import atexit
+import itertools
+import operator
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import Context, copy_context
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from streamrt._model.errors import StreamrtError, summary
+from streamrt._model.site import Site, caller
+from streamrt._runtime import process, tap
+from streamrt._runtime.failure import Failure
+from streamrt._runtime.job import Job
+from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.loops import current_task
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Allocation, Region
+from streamrt._runtime.signals import lock
+from streamrt._support import log
+from streamrt.backends.protocol import Timestamp
+from streamrt.trace._format.values import Store, folder_of
+from streamrt.trace._reading.reader import PathLike
+from streamrt.trace._recording.allocations import Ledger
+from streamrt.trace._recording.definitions import Names
+from streamrt.trace._recording.describe import describe
+from streamrt.trace._recording.logfile import MIN_BYTES, LogFile
+from streamrt.trace._recording.pacing import Pace
+from streamrt.trace._recording.probes import Sampler, Timer
+from streamrt.trace._recording.writer import Ending, Note, Scribe
+
+MAX_BYTES = 1 << 30
+MAX_BYTES_WITH_VALUES = 16 << 30
+MAX_NOTES = 1_000_000
+"""How far the writer may fall behind, as on a disk that has stalled, before recording stops."""
+
+_LOOK_EVERY = 64
+_BURST = 100e-6
+_CLOSING = 10.0
+"""Seconds for which the end of a recording waits for the disk."""
+
+
+class Recorder:
+    """One recording, from its construction until `close` or the interpreter's exit."""
+
+    def __init__(self, path: PathLike, values: bool, max_bytes: int | None, overwrite: bool):
+        if max_bytes is None:
+            max_bytes = MAX_BYTES_WITH_VALUES if values else MAX_BYTES
+        if operator.index(max_bytes) < MIN_BYTES:
+            raise ValueError(f"max_bytes must be at least {MIN_BYTES:,}, not {max_bytes:,}")
+        self._path = Path(path).absolute()
+        self._process = os.getpid()
+        self._notes: list[Note] = []
+        self._waits = itertools.count(1)
+        self._synced: dict[tuple[Line, bool], int] = {}
+        self._start: Timestamp | None = None
+        self._position = -1
+        self._last_variables: Context | None = None
+        self._submitted = 0.0
+        self._pace = Pace()
+        self._look_at = _LOOK_EVERY
+        self._failed = False
+        self._error: str | None = None
+        self._interrupted = False
+        self._dropped: list[int] = []
+        self._thread = threading.Thread(target=self._serve, name="streamrt-trace", daemon=True)
+        self._refuse_second()
+        self._log = LogFile(self._path, max_bytes, overwrite)
+        try:
+            self._store = Store(folder_of(self._path)) if values else None
+            self._scribe = Scribe(self._log, self._store)
+            self._ledger = Ledger(self._scribe.wholes, self.freed)
+            with lock:
+                self._refuse_second()
+                tap.observer = self
+        except BaseException:
+            self._log.close()
+            raise
+        atexit.register(self._close_at_exit)
+        self._thread.start()
+
+    @staticmethod
+    def _refuse_second() -> None:
+        if tap.observer is not None:
+            raise ValueError("this process is being recorded already, and recordings do not nest")
+
+    def ended_by(self, error: BaseException) -> None:
+        """Note what the recorded code raised. A call of `sys.exit` is no mishap."""
+        if isinstance(error, BaseExceptionGroup):
+            for each in error.exceptions:
+                self.ended_by(each)
+        elif isinstance(error, Exception):
+            self._error = self._error or summary(error)
+        elif not isinstance(error, SystemExit | GeneratorExit):
+            self._interrupted = True  # Under asyncio, Ctrl-C comes as a cancel.
+
+    def _close_at_exit(self) -> None:
+        try:
+            process.finish_calls()  # those of exit handlers would run after the recording
+            self._dropped = [stamp.position for stamp in process.unfinished_calls()]
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        """Stop recording, and write what is left. Commands still running stay unfinished."""
+        atexit.unregister(self._close_at_exit)
+        if os.getpid() == self._process:
+            with lock:
+                self._detach()
+            self._thread.join(_CLOSING)
+            if self._store:
+                self._store.wait_for_writes(_CLOSING)
+
+    def _detach(self) -> None:
+        if tap.observer is self:
+            tap.observer = None
+        if self._store:
+            self._store.closed = True
+        self._pace.end()
+
+    def _give_up(self, error: Exception) -> None:
+        self._detach()
+        if not self._failed:
+            self._failed = True
+            log.warning(
+                "the recording has stopped, and the program goes on",
+                path=str(self._path),
+                reason=str(error) or type(error).__name__,
+            )
+
+    def _serve(self) -> None:
+        scribe = self._scribe
+        try:
+            scribe.write(self._notes)
+            while self._pace.rest():
+                scribe.write(self._notes)
+                self._look_at = _LOOK_EVERY
+                self._synced.clear()
+                self._last_variables = None  # they may be all that keeps a stream open
+            scribe.write(self._notes)
+            self._poll()
+            scribe.write(self._notes)
+            if not self._failed:
+                scribe.end(self._error, self._interrupted, self._dropped)
+        except Exception as error:
+            self._give_up(error)
+        finally:
+            self._log.close()
+            self._notes.clear()
+
+    def _poll(self) -> None:
+        """Ask the devices once more, so that work which has just ended is not taken for a hang."""
+        running: set[Line] = set()
+        for stamp in self._scribe.unfinished():
+            if stamp.line not in running:
+                with lock:
+                    if stamp.line.device._lost or not stamp.poll():
+                        running.add(stamp.line)
+
+    def _note(self, method: Callable[..., None], *fields: Any) -> None:
+        self._notes.append((method, self._scribe, *fields, current_task(), self._variables()))
+        if len(self._notes) >= self._look_at:
+            self._let_writer_catch_up()
+
+    def _let_writer_catch_up(self) -> None:
+        behind = len(self._notes)
+        self._look_at = behind + _LOOK_EVERY
+        if behind > MAX_NOTES:
+            self._give_up(StreamrtError("the disk does not keep up"))
+        else:
+            self._pace.hurry(behind)
+
+    # The hooks. `tap.Observer` documents them.
+
+    def launching(self, line: Line) -> bool:
+        if self._store:
+            return False
+        now = monotonic()
+        # In a burst, the end of one launch serves as the start of the next.
+        if line.position == self._position and now - self._submitted < _BURST:
+            self._submitted, self._start = now, None
+            return True
+        self._submitted, self._start = now, line.queue.timestamp()
+        return self._start is not None
+
+    def launched(
+        self, stamp: Stamp, plan: Plan | None, reads: Sequence[Region], writes: Sequence[Region]
+    ) -> None:
+        line = stamp.line
+        end: Ending
+        if reading := line.queue.timestamp():
+            end, line.ticket, stamp.ticket = reading, reading.ticket, reading.ticket
+        else:
+            end = moments = list[float]()
+            line.reached(line.ticket).subscribe(lambda: moments.append(monotonic()))
+        self._position = stamp.position
+        # The note is one flat tuple, since the collector's passes over each object that waits for
+        # the writer would cost as much as all the rest.
+        regions = (*reads, *writes)
+        note = (
+            Scribe.launch, self._scribe, stamp, plan, self._submitted, self._start, end,
+            current_task(), self._variables(), len(reads), *regions,
+        )  # fmt: skip
+        self._ledger.see(regions)
+        self._notes.append(note)
+        if len(self._notes) >= self._look_at:
+            self._let_writer_catch_up()
+
+    def _variables(self) -> Context:
+        """Return a copy of the context variables: the last one, if nothing has changed."""
+        variables, last = copy_context(), self._last_variables
+        try:
+            if last is not None and variables == last:
+                return last
+        except Exception:  # a variable holds something that cannot be compared, such as an array
+            pass
+        self._last_variables = variables
+        return variables
+
+    def enqueued(self, job: Job, asked: int) -> Timer:
+        work = describe(job.command)
+        self._ledger.see((*work.reads, *work.writes))
+        if self._store and (work.reads or work.writes or job.command.has_call):
+            written = self._scribe.written
+            timer: Timer = Sampler(job, self._made, work, self._store, written, self._give_up)
+        else:
+            timer = Timer(job, self._made)
+        self._note(Scribe.job, timer, work, job.waits, asked)
+        return timer
+
+    def _made(self, timer: Timer, regions: Sequence[Region]) -> None:
+        known = self._scribe.wholes  # such a result is a view of what some other command wrote
+        if fresh := [each for each in regions if each.layout.size and each.allocation not in known]:
+            timer.results = None
+            if tap.observer is self:
+                timer.fresh = fresh
+                self._ledger.see(fresh)
+                self._notes.append((Scribe.made, self._scribe, timer, fresh))
+
+    def reading(self, region: Region, site: Site) -> bool:
+        if not self._store:
+            self._ledger.see((region,))
+            self._note(Scribe.read, region, monotonic(), site)
+        return not self._store
+
+    def observed(self, line: Line, position: int, by_program: bool) -> None:
+        if self._synced.get((line, by_program), 0) < position:  # or else it is no news
+            self._synced[line, by_program] = position
+            self._note(Scribe.sync, position, by_program, monotonic(), caller())
+
+    def waiting(self, stamp: Stamp | None) -> int:
+        number = next(self._waits)
+        self._note(Scribe.wait, number, stamp, monotonic(), caller())
+        self._pace.invite()
+        return number
+
+    def woken(self, wait: int) -> None:
+        self._notes.append((Scribe.wake, self._scribe, wait, monotonic()))
+
+    def received(self, failure: Failure) -> None:
+        self._notes.append((Scribe.received, self._scribe, failure.origin))
+
+    def returned(self, allocation: Allocation) -> None:
+        if contents := self._scribe.written.get(allocation):
+            contents.doubt()
+
+    def freed(self, whole: Region) -> None:
+        allocation, scribe = whole.allocation, self._scribe
+        if allocation in scribe.wholes:
+            scribe.written.pop(allocation, None)
+            self._notes.append((Names.free, scribe.names, allocation))
+
+
+def _leave_to_parent() -> None:
+    tap.observer = None
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+@contextmanager
+def record(
+    path: PathLike, values: bool = False, *, max_bytes: int | None = None, overwrite: bool = False
+) -> Iterator[None]:
+    """Record all that this process enqueues during a `with` block, on any task or thread.
+
+    With `values`, inputs and the digests of outputs are kept too, in a folder beside the log.
+    The trace never takes more than `max_bytes` of disk, by default 1 GiB or with values 16 GiB:
+    past that, its oldest part is dropped. A full disk stops the recording with a warning.
+    """
+    recorder = Recorder(path, values, max_bytes, overwrite)
+    try:
+        yield
+    except BaseException as error:
+        recorder.ended_by(error)
+        raise
+    finally:
+        recorder.close()

@@ -1,0 +1,370 @@
+"""The writer's side of a recording: from the hooks' notes to records, and on to the file."""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextvars import Context
+from importlib import import_module
+from itertools import islice
+from math import inf, isnan
+from operator import call
+from typing import Any, TypeAlias
+
+from streamrt._model.site import Site
+from streamrt._runtime import process
+from streamrt._runtime.device import Device
+from streamrt._runtime.line import Line, Stamp
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.regions import Allocation, Region
+from streamrt.backends.protocol import Timestamp
+from streamrt.trace._format import records as rec
+from streamrt.trace._format.values import Store
+from streamrt.trace._format.work import Work
+from streamrt.trace._recording.definitions import Names, text
+from streamrt.trace._recording.logfile import LogFile
+from streamrt.trace._recording.probes import Timer, Written
+
+Note: TypeAlias = tuple[Any, ...]
+"""A method of the scribe, unbound to spare the collector an object, and then all its arguments."""
+
+Ending: TypeAlias = Timestamp | list[float]
+"""The device's clock, or if the queue was too full to read it, a place for the host's."""
+
+_Times: TypeAlias = tuple[float, Timestamp | None, Ending]
+_Pending: TypeAlias = tuple[Stamp, rec.Command, rec.Context, Timer | _Times]
+
+_CHUNK = 48
+_COLLECT_EVERY = 32
+_FLUSH_EVERY = 1024
+_RESTATED_PER_STREAM = 4
+_MAX_LISTED = 500
+"""Commands in each list of the last line, which has to fit under the size cap."""
+
+
+class Scribe:
+    """Used by one thread at a time."""
+
+    def __init__(self, log: LogFile, store: Store | None) -> None:
+        self.wholes: dict[Allocation, Region] = {}
+        """The extent of each allocation, from its first use until the note of its end."""
+        self.written: Written = {}
+        self._log = log
+        self._store = store
+        self._out: list[Any] = []
+        self.names = Names(self._out, self.wholes, store is not None)
+        self._began, self._zero = time.time(), time.monotonic()
+        self._quiet_since = self._ticked = self._zero
+        self._base: int | None = None
+        self._pending: dict[Line, deque[_Pending]] = {}
+        self._waits: dict[int, tuple[Any, ...]] = {}
+        self._clocks: dict[Device, tuple[Timestamp, float]] = {}
+        self._ends: dict[Line, float] = {}
+        self._lost: dict[Device, rec.Lost] = {}
+        self._lost_before = {each for each in process.opened() if each._lost}
+        self._unheard: dict[int, int] = {}
+        """By position, the number of each command whose own failure nobody has received."""
+        self._header()
+
+    def _header(self) -> None:
+        values, part = self._store is not None, self._log.part
+        release = import_module("streamrt").__version__  # the package's root is above this layer
+        self._out.append(rec.Trace(rec.VERSION, self._began, values, part, release))
+
+    def _since(self, moment: float) -> float:
+        """Return a time in the trace, in whole nanoseconds to keep the text short. NaN stays."""
+        return (moment - self._zero) * 1e9 // 1 / 1e9
+
+    def write(self, notes: list[Note]) -> None:
+        """Take the notes so far out of a list, and write them and the commands that have ended."""
+        closed = [line for line in self.names.streams if line.closed]
+        batch = notes[:]
+        del notes[: len(batch)]
+        out = self._out
+        for start in range(0, len(batch), _FLUSH_EVERY):
+            self._log.flush()  # After a flood, the oldest notes cannot wait for all the rest.
+            for note in batch[start : start + _FLUSH_EVERY]:
+                call(*note)
+                if len(out) > _CHUNK:
+                    self._emit()
+        for line in list(self._pending):
+            self._collect(line)
+        self._note_losses()
+        self._tick(quiet=not batch)
+        self._emit()
+        self._log.flush()
+        self.names.tidy(closed)
+        for line in closed:
+            if line not in self._pending:
+                self._ends.pop(line, None)
+
+    def _note_losses(self) -> None:
+        """A device may be lost to another library's work, with no command of ours on it."""
+        for device in process.opened():
+            if device._lost and not (device in self._lost or device in self._lost_before):
+                lost = rec.Lost(str(device), self._since(time.monotonic()), text(device._lost))
+                self._lost[device] = lost
+                self._out.append(lost)
+
+    def _tick(self, quiet: bool) -> None:
+        """While nothing happens, say so ever more rarely, which shows how long a hang lasted."""
+        now = time.monotonic()
+        if not quiet:
+            self._quiet_since = self._ticked = now
+        elif self._pending and now - self._ticked > max((now - self._quiet_since) / 4, 0.1):
+            self._ticked = now
+            self._out.append(rec.Tick(self._since(now)))
+
+    def unfinished(self) -> list[Stamp]:
+        """Return the commands whose end has not been written."""
+        return [entry[0] for pending in self._pending.values() for entry in pending]
+
+    def end(self, error: str | None, interrupted: bool, dropped: Sequence[int]) -> None:
+        """Write the last line. `dropped` has the positions of the calls that the exit gave up."""
+        end = rec.End(
+            self._since(time.monotonic()),
+            error and text(error.replace(self.names.root, "")),
+            interrupted,
+            tuple(sorted(self._unheard.values())[:_MAX_LISTED]),
+            self._numbers(dropped[:_MAX_LISTED]),
+        )
+        self._log.append(rec.encode_lines([end]))
+        self._log.flush()
+
+    def _emit(self) -> None:
+        self._log.append(rec.encode_lines(self._out))
+        self._out.clear()
+        if self._log.room <= 0:
+            self._next_part()
+
+    def _next_part(self) -> None:
+        """Start a part with what is still alive, as far as half of the part holds it."""
+        log, names = self._log, self.names
+        log.next_part()
+        names.start_part()
+        self.written = {}
+        if self._store:
+            self._store.drop_before(log.part - 1)
+        self._header()
+        self._out += self._lost.values()
+        heads = [e for each in self._pending.values() for e in islice(each, _RESTATED_PER_STREAM)]
+        heads.sort(key=lambda entry: entry[0].position)
+        restatements: list[tuple[Any, ...]] = [
+            *((self._restate, *entry[:3]) for entry in heads),
+            *((self.wait, *arguments) for arguments in self._waits.values()),
+            *((names.stream, line) for line in names.streams if not line.closed),
+            *((names.place, allocation) for allocation in names.allocations),
+        ]
+        for method, *arguments in restatements:
+            method(*arguments)
+            log.append(rec.encode_lines(self._out))
+            self._out.clear()
+            if log.used > log.room:
+                break
+
+    def _restate(self, stamp: Stamp, command: rec.Command, context: rec.Context) -> None:
+        line = stamp.line
+        stream = rec.Stream(
+            command.stream, text(line.name), str(line.device), line.ordering, line.internal
+        )
+        self.names.restate_stream(line, stream)
+        site = self.names.site(stamp.site)
+        self._out.append(context)
+        self._out.append(
+            rec.Command(
+                command.id, command.timestamp, stream.id, context.id, command.op, command.kind,
+                site, waits=command.waits, added=command.added, restated=True,
+            )
+        )  # fmt: skip
+
+    def _number(self, stamp: Stamp) -> int:
+        if self._base is None:
+            self._base = stamp.position - 1
+        return stamp.position - self._base
+
+    def _numbers(self, positions: Sequence[int]) -> tuple[int, ...]:
+        """Number commands, leaving out those from before the recording."""
+        base = self._base
+        return () if base is None else tuple([each - base for each in positions if each > base])
+
+    def _pend(self, entry: _Pending) -> None:
+        self._out.append(entry[1])
+        line = entry[0].line
+        if (pending := self._pending.get(line)) is None:
+            pending = self._pending[line] = deque()
+        pending.append(entry)
+        if not len(pending) % _COLLECT_EVERY:  # or under a cap, the ends could crowd out the rest
+            self._collect(line)
+
+    def launch(
+        self,
+        stamp: Stamp,
+        plan: Plan | None,
+        submitted: float,
+        start: Timestamp | None,
+        end: Ending,
+        task: object,
+        variables: Context,
+        inputs: int,
+        *regions: Region,
+    ) -> None:
+        """Write a launch or an upload that needed no job. The first regions are its `inputs`."""
+        names, line = self.names, stamp.line
+        context = names.context(task, variables)
+        (stream, site, plan_number), (reads, writes) = names.launch(stamp, plan, regions, inputs)
+        command = rec.Command(
+            self._number(stamp), self._since(submitted), stream, context.id, stamp.name,
+            "launch" if plan else "upload", site, reads, writes, plan_number,
+        )  # fmt: skip
+        # Most launches are over by the time that the writer hears of them.
+        over = line not in self._pending and stamp.done() and not line.device._lost
+        if over and (done := self._timed(command, line, submitted, start, end)):
+            self._out += command, done
+        else:
+            self._pend((stamp, command, context, (submitted, start, end)))
+
+    def job(
+        self,
+        timer: Timer,
+        work: Work[Region],
+        waits: Sequence[Stamp],
+        asked: int,
+        task: object,
+        variables: Context,
+    ) -> None:
+        """Write any other command."""
+        names, stamp = self.names, timer.job.stamp
+        context, step = names.context(task, variables), names.step(work)
+        command = rec.Command(
+            self._number(stamp), self._since(stamp.time), names.stream(stamp.line), context.id,
+            step.op, step.kind, step.site, step.reads, step.writes, step.plan, step.scalars,
+            step.nets, unrecorded=work.kind == "block" and not asked,
+        )  # fmt: skip
+        if waits:
+            positions = [source.position for source in waits]
+            command.waits = self._numbers(positions[:asked])
+            command.added = self._numbers(positions[asked:])
+        self._pend((stamp, command, context, timer))
+
+    def made(self, timer: Timer, regions: Sequence[Region]) -> None:
+        """Write the results that a command came by as it ran."""
+        number = self._number(timer.job.stamp)
+        timer.results = {each: self.names.place(each.allocation, number)[0] for each in regions}
+
+    def received(self, origin: int) -> None:
+        """Note that the program knows of the failure of the command at a position."""
+        self._unheard.pop(origin, None)
+
+    def _origin(
+        self, moment: float, site: Site, task: object, variables: Context
+    ) -> tuple[float, int, int]:
+        names = self.names
+        return self._since(moment), names.site(site), names.context(task, variables).id
+
+    def sync(self, position: int, by_program: bool, *origin: Any) -> None:
+        """Write that the host saw a command finish."""
+        for number in self._numbers([position]):
+            self._out.append(rec.Sync(number, *self._origin(*origin), not by_program))
+
+    def read(self, region: Region, *origin: Any) -> None:
+        """Write a copy to the host that needed no command."""
+        self._out.append(rec.Read(self.names.regions([region])[0], *self._origin(*origin)))
+
+    def wait(self, number: int, stamp: Stamp | None, *origin: Any) -> None:
+        """Write the start of a wait."""
+        for target in self._numbers([stamp.position]) if stamp else [None]:
+            self._waits[number] = number, stamp, *origin
+            self._out.append(rec.Wait(number, target, *self._origin(*origin)))
+
+    def wake(self, number: int, moment: float) -> None:
+        """Write the end of a wait."""
+        if self._waits.pop(number, None):
+            self._out.append(rec.Wake(number, self._since(moment)))
+
+    def _collect(self, line: Line) -> None:
+        """Write the ends of a stream's finished commands."""
+        pending, out, device = self._pending[line], self._out, line.device
+        completed = line.queue.completed()
+        lost = device._lost  # read second, for a lost device counts everything as completed
+        while pending:
+            stamp, command, _, how = pending[0]
+            if stamp.ticket is None or stamp.ticket > completed:
+                break
+            if isinstance(how, Timer):
+                done = self._job_done(command, how, line)
+            else:
+                done = self._timed(command, line, *how)
+            if done is None or (lost and done.error):
+                break
+            pending.popleft()
+            out.append(done)
+            if len(out) > _CHUNK:
+                self._emit()
+        if not pending:
+            del self._pending[line]
+            if line.closed:
+                self._ends.pop(line, None)
+
+    def _timed(
+        self,
+        command: rec.Command,
+        line: Line,
+        submitted: float,
+        start: Timestamp | None,
+        end: Ending,
+    ) -> rec.Done | None:
+        """With no `start`, a command began when it was submitted or when the last one ended."""
+        device = line.device
+        if start:
+            began = self._place(device, start, submitted)
+        else:
+            began = self._ends.get(line, 0.0)
+            if began < command.timestamp:  # max() costs five times as much
+                began = command.timestamp
+        if not isinstance(end, list):
+            ended = self._place(device, end, submitted)
+        elif end and not device._lost:
+            ended = self._since(end[0])
+        else:
+            return None
+        if isnan(ended):  # the clock of a lost device was never read
+            return None
+        ended = self._ends[line] = ended if ended > began else began
+        return rec.Done(command.id, began, ended)
+
+    def _place(self, device: Device, reading: Timestamp, submitted: float) -> float:
+        """Put a device's time on the host's clock.
+
+        No reading is taken before it was submitted, and one on an idle stream is taken just then.
+        So the least offset that keeps this true is the right one.
+        """
+        origin, offset = self._clocks.get(device) or (reading, -inf)
+        seconds = reading.since(origin)
+        if submitted - seconds > offset:
+            offset = submitted - seconds
+            self._clocks[device] = origin, offset
+        return self._since(seconds + offset)
+
+    def _job_done(self, command: rec.Command, timer: Timer, line: Line) -> rec.Done | None:
+        if not timer.whole or timer.results is None:
+            return None
+        if timer.start and timer.end:
+            done = self._timed(command, line, timer.submitted, timer.start, timer.end)
+        else:
+            now = self._since(time.monotonic())
+            done = rec.Done(command.id, now, now)
+        if done is None:
+            return None
+        if failure := timer.job.failure:
+            done.error = text(str(failure).replace(self.names.root, ""))
+            # One without a cause is work that the program itself gave up.
+            own = failure.cause is not None and failure.origin == timer.job.stamp.position
+            if own and not (failure.received or line.device._lost):
+                self._unheard[failure.origin] = command.id
+        if command.kind == "while":
+            done.rounds = timer.rounds
+        done.inner_rounds, done.stopped = timer.inner_rounds, timer.stopped
+        if self._store and timer.values:
+            done.values = timer.values
+            done.values.results = {timer.results[r]: names for r, names in timer.stored.items()}
+            self._log.used += self._store.mentions(timer.values.stored(), self._log.part)
+        return done

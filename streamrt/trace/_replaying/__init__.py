@@ -1,0 +1,1 @@
+"""Running a trace again, and comparing the results."""

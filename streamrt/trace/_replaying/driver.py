@@ -1,0 +1,121 @@
+"""Running a trace again without its program."""
+
+import heapq
+import operator
+from dataclasses import replace
+
+from streamrt._model.errors import FormatError
+from streamrt._runtime import device as devices
+from streamrt._runtime.device import Device, DeviceLike
+from streamrt.trace._reading.loaded import Recording
+from streamrt.trace._reading.problems import Problem, problems
+from streamrt.trace._reading.reader import PathLike, Progress, share
+from streamrt.trace._replaying import schedule
+from streamrt.trace._replaying.interpreter import too_long
+from streamrt.trace._replaying.passes import Rerun, Setting
+from streamrt.trace._replaying.report import Changed, ReplayReport
+
+MAX_STEPS = 10_000_000
+
+
+def replay(
+    path: PathLike,
+    device: DeviceLike | None = None,
+    *,
+    schedules: int = 0,
+    seed: int | None = None,
+    until: int | None = None,
+    run_kernels: bool = False,
+    max_memory: int | None = None,
+    max_steps: int = MAX_STEPS,
+    progress: Progress | None = None,
+) -> ReplayReport:
+    """Run a trace's commands one at a time, and compare each result with the recorded one.
+
+    `device` is a type such as "cpu", whose devices share out the recorded ones, or one device for
+    all of them. `schedules` tries that many other legal orders, and `seed` the one it names.
+    `until` stops after a command, and puts the tensors there in the report. `run_kernels` compiles
+    and runs the CUDA source in the trace, so give it only for a trace that you trust.
+
+    Tensors may take `max_memory` bytes, by default half of the device's, and nets and loops
+    `max_steps` steps. This blocks until the replay is over.
+    """
+    if operator.index(schedules) < 0:
+        raise ValueError(f"schedules must be 0 or more, not {schedules}")
+    start = 1 if seed is None else operator.index(seed)
+    seeds = range(start, start + (schedules or seed is not None))
+    if until is not None and schedules:
+        raise ValueError("until goes with one order; give the seed that schedules found")
+    targets = _targets(device)
+    if run_kernels and targets[0].type != "cuda":
+        raise ValueError(f"recorded kernels are CUDA C++, and cannot run on {targets[0]}")
+    trace = Recording(path, share(progress, 0, 0.1))
+    if until is not None and until not in trace.commands:
+        near = sorted(heapq.nsmallest(2, trace.commands, key=lambda each: abs(each - until)))
+        hint = f"; the nearest ids are {near}" * bool(near)
+        raise ValueError(f"{trace.path} has no command {until}{hint}")
+    rounds = sum((done.rounds or 0) + done.inner_rounds for done in trace.done.values())
+    if trace.values and rounds > max_steps:
+        raise FormatError(f"{trace.path}: {too_long(max_steps)}")
+
+    names = sorted({each.device for each in trace.allocations.values()}, key=lambda n: (len(n), n))
+    mapping = {name: targets[place % len(targets)] for place, name in enumerate(names)}
+    if max_memory is None:
+        max_memory = targets[0]._open()._processor.capacity // 2
+    setting = Setting(trace, mapping, run_kernels and trace.values, max_memory, max_steps)
+
+    def stage(number: int) -> Progress | None:
+        width = 0.9 / (1 + len(seeds))
+        return share(progress, 0.1 + number * width, 0.1 + (number + 1) * width)
+
+    # Another order may run any command before `until`, so the first pass then has to do them all.
+    baseline = Rerun(setting, first=True, fingerprints=bool(seeds))
+    report = baseline.run(schedule.recorded(trace), None if seeds else until, stage(0)).report
+    if report.nan and trace.commands[report.nan.command.id].nets:
+        order = schedule.recorded(trace)
+        found = Rerun(setting, first=False).run(order, report.nan.command.id, dissect=True)
+        report.nan = replace(report.nan, step=found.culprit)
+    for number, each in enumerate(seeds, 1):
+        other = Rerun(setting, first=False, fingerprints=True)
+        other.run(schedule.shuffled(trace, each), until, stage(number))
+        report.schedules, report.tensors = number, other.report.tensors
+        report.changed = _compare(trace, baseline, other, each)
+        if report.changed:
+            break
+    report.problems = problems(trace)
+    if baseline.met_data and not baseline.compared:
+        report.problems.append(Problem("uncompared", _why_uncompared(trace, bool(seeds))))
+    return report
+
+
+def _why_uncompared(trace: Recording, other_orders: bool) -> str:
+    if trace.values or other_orders:
+        return "Nothing was compared, since no command with a result finished and could be run."
+    return (
+        "Nothing was compared, since the trace has no values. "
+        "Record with --values, or compare other orders with --schedules."
+    )
+
+
+def _targets(device: DeviceLike | None) -> list[Device]:
+    first = devices.device(device)
+    if device is None or (isinstance(device, str) and ":" not in device):
+        return [first, *(each for each in devices.devices(first.type) if each is not first)]
+    return [first]
+
+
+def _compare(trace: Recording, baseline: Rerun, other: Rerun, seed: int) -> Changed | None:
+    for number, digests in other.results.items():
+        if number not in baseline.results:
+            continue
+        if baseline.results[number] != digests:
+            return Changed(seed, trace.mention(number), "gives another result")
+        if baseline.sources.get(number) != other.sources.get(number):
+            return Changed(seed, trace.mention(number), "reads what another command wrote")
+    for number, (digest, writer) in other.leftovers.items():
+        if baseline.leftovers.get(number, (digest,))[0] != digest:
+            what = (
+                f"is now the last to write {trace.name_allocation(number)}, which ends up changed"
+            )
+            return Changed(seed, trace.mention(writer), what)
+    return None

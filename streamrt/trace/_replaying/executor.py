@@ -1,0 +1,155 @@
+"""The memory and the streams of a replay."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from streamrt._model.dtypes import UINT8
+from streamrt._model.layout import contiguous
+from streamrt._model.site import caller
+from streamrt._ops import creation
+from streamrt._runtime import submit
+from streamrt._runtime.device import Device
+from streamrt._runtime.hostmem import Array
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+from streamrt._runtime.transfer import Download, Upload
+from streamrt.trace._coverage import Coverage
+from streamrt.trace._format import records as rec
+from streamrt.trace._format.values import unrepeated
+from streamrt.trace._format.work import View, Work
+from streamrt.trace._reading.loaded import Recording
+from streamrt.trace._replaying.operators import call_operator
+
+_REPEATS = 16
+"""A broadcast operand may have this many elements for each byte of the memory limit."""
+_BETWEEN_WAITS = 4096
+
+
+@dataclass
+class Buffer:
+    """An allocation. `known` is what was `written` by commands or loaded from stored values."""
+
+    tensor: Tensor
+    written: Coverage = field(default_factory=Coverage)
+    known: Coverage = field(default_factory=Coverage)
+
+
+class Machine:
+    """Runs launches one after another, on a stream of each device that stands in for another."""
+
+    def __init__(self, trace: Recording, devices: dict[str, Device], max_memory: int) -> None:
+        self.buffers: dict[int, Buffer] = {}
+        self._trace = trace
+        self._devices = devices
+        self._max_memory = max_memory
+        self._held = 0
+        self._launches = 0
+        self._streams = {each: Stream(each, name="replay") for each in set(devices.values())}
+        self._tensors: dict[int, dict[tuple[int, object], Tensor]] = {}
+
+    def close(self) -> None:
+        """Give up the streams and the memory."""
+        self.buffers.clear()
+        self._tensors.clear()
+        for stream in self._streams.values():
+            stream.close()
+
+    def allocate(self, number: int) -> None:
+        """Make an allocation, of zeros."""
+        record = self._trace.allocations[number]
+        self._held += record.bytes
+        if self._held > self._max_memory:
+            raise ValueError(self._too_much(f"its tensors take {self._held:,} bytes"))
+        stream = self._streams[self._devices[record.device]]
+        self.buffers[number] = Buffer(creation.zeros(record.bytes, UINT8, stream=stream))
+        self._tensors[number] = {}
+
+    def free(self, number: int) -> None:
+        """Drop an allocation."""
+        self._held -= self.buffers.pop(number).tensor.size
+        del self._tensors[number]
+
+    def _too_much(self, what: str) -> str:
+        return f"{what}, and the limit is {self._max_memory:,} bytes; raise --max-memory"
+
+    def tensor(self, view: View) -> Tensor:
+        """Return the tensor of a region."""
+        layout, tensors = view.layout, self._tensors[view.allocation]
+        if (found := tensors.get((view.address, layout))) is None:
+            if view.address % layout.dtype.itemsize:
+                raise ValueError(f"a {layout.dtype} region is at the odd offset {view.address}")
+            most = self._max_memory
+            if layout.size > _REPEATS * most or unrepeated(layout).nbytes > most:
+                raise ValueError(self._too_much(f"a region has the shape {layout.shape}"))
+            whole = self.buffers[view.allocation].tensor
+            found = whole._view(view.address if layout.size else 0, layout)
+            tensors[view.address, layout] = found
+        return found
+
+    def _move(self, command: Upload | Download, device: Device) -> None:
+        stream = self._streams[device]
+        submit.enqueue(stream._line, command)
+        stream.synchronize()
+
+    def read(self, view: View) -> Array:
+        """Return a copy of a region, without its broadcasting."""
+        layout = unrepeated(view.layout)
+        tensor = self.tensor(view)._view(0, layout)
+        array = np.empty(layout.shape, layout.dtype)
+        self._move(Download(caller(), tensor._region, array), tensor.device)
+        return array
+
+    def write(self, view: View, array: Array, spare: Coverage | None = None) -> None:
+        """Fill a region from an array such as `read` gives, but for the bytes in `spare`."""
+        tensor, layout = self.tensor(view), unrepeated(view.layout)
+        if not layout.size:
+            return
+        if layout.writable and not (spare and spare.meets(view)):
+            self._move(Upload(caller(), tensor._view(0, layout)._region, array), tensor.device)
+            return
+        if (gaps := (spare or Coverage()).gaps(view)) is None:
+            return
+        span = View(view.allocation, view.start, contiguous(UINT8, (view.end - view.start,)))
+        old = self.read(span)
+        new = old.copy()
+        np.ndarray(layout.shape, layout.dtype, new, -layout.low, layout.strides)[...] = array
+        edges = np.zeros(len(old) + 1, np.int8)
+        edges[gaps.starts - view.start] += 1
+        edges[gaps.ends - view.start] -= 1
+        self.write(span, np.where(edges[:-1].cumsum(dtype=np.int8) > 0, new, old))
+
+    def lacking(self, views: Iterable[View]) -> View | None:
+        """Return a region that is not wholly known."""
+        return next((v for v in views if self.buffers[v.allocation].known.gaps(v)), None)
+
+    def define(self, views: Iterable[View]) -> None:
+        """Mark regions as written."""
+        for view in views:
+            self.buffers[view.allocation].written.add(view)
+            self.buffers[view.allocation].known.add(view)
+
+    def forget(self, views: Iterable[View]) -> None:
+        """Mark regions as holding nothing that the recording had."""
+        for view in views:
+            self.tensor(view)
+            self.buffers[view.allocation].written.remove(view)
+            self.buffers[view.allocation].known.remove(view)
+
+    def launch(self, work: Work[View], words: Sequence[int]) -> None:
+        """Call the operator of a launch. Raise ValueError or TypeError if it refuses."""
+        plan: rec.Plan = work.plan
+        xs, outs = list(map(self.tensor, work.reads)), list(map(self.tensor, work.writes))
+        if len(words) != len(plan.scalars):
+            raise ValueError("its scalars do not match its plan")
+        if not (outs or plan.operator == "kernel"):
+            raise ValueError("it has no output")
+        if not (outs or xs):
+            return
+        stream = self._streams[(outs or xs)[0].device]
+        call_operator(plan, self._trace.kernels, xs, words, outs, stream)
+        self._launches += 1
+        if not self._launches % _BETWEEN_WAITS:
+            for each in self._streams.values():
+                each.synchronize()

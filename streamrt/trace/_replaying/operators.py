@@ -1,0 +1,147 @@
+"""Making a recorded launch again.
+
+Nothing recorded reaches a kernel directly. The reader has checked that each region lies in its
+allocation, and each launch is made by calling its operator, which checks the rest.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from streamrt._interop.kernel import Kernel
+from streamrt._interop.signature import In, InOut, Out
+from streamrt._model import dtypes
+from streamrt._model.dtypes import FLOATS, UINT8, DType
+from streamrt._model.site import caller
+from streamrt._model.specs import Op, Pack, Reduction
+from streamrt._ops import creation, elementwise, reductions
+from streamrt._ops.builder import Builder
+from streamrt._ops.gradients import maximum_grad
+from streamrt._quantize.convert import dequantize
+from streamrt._quantize.qtensor import QTensor, checked_precision, planes_shape
+from streamrt._runtime.plan import Plan
+from streamrt._runtime.stream import Stream
+from streamrt._runtime.tensor import Tensor
+from streamrt.trace._format import records as rec
+from streamrt.trace._reading.reader import DTYPES
+
+_ELEMENTWISE: dict[str, Callable[..., object]] = {
+    name: getattr(elementwise, name) for name in {"copy", *get_args(Op)} - {"cast", "gradient"}
+}
+_REDUCTIONS: dict[str, Callable[..., object]] = {
+    name: getattr(reductions, name) for name in get_args(Reduction)
+}
+OPERATORS = frozenset({*_ELEMENTWISE, *_REDUCTIONS, "cast", "gradient", "pack", "unpack"})
+_POINTERS = {"in": In, "out": Out, "inout": InOut}
+
+
+def call_operator(
+    plan: rec.Plan,
+    kernels: Mapping[int, rec.Kernel],
+    xs: list[Tensor],
+    words: Sequence[int],
+    outs: list[Tensor],
+    stream: Stream,
+) -> None:
+    """Enqueue what a plan says. Raise ValueError or TypeError if its operator refuses."""
+    if plan.operator == "kernel":
+        _user_kernel(plan, kernels, xs, words, outs, stream)
+    elif plan.operator in _REDUCTIONS:
+        _reduce(plan, _only(xs), outs, stream)
+    elif plan.operator == "pack":
+        _pack(plan, _only(xs), words, _only(outs), stream)
+    elif plan.operator == "unpack":
+        scale, bias = (float(_scalar(word, dtypes.FLOAT64)) for word in words)
+        out = _only(outs)
+        packed = QTensor(_only(xs), out.shape, plan.precision, scale, bias, plan.signed)
+        dequantize(packed, out=out, stream=stream)
+    else:
+        _elementwise(plan, xs, words, outs, stream)
+
+
+def _user_kernel(
+    plan: rec.Plan,
+    kernels: Mapping[int, rec.Kernel],
+    xs: list[Tensor],
+    words: Sequence[int],
+    outs: list[Tensor],
+    stream: Stream,
+) -> None:
+    if plan.kernel is None:
+        raise ValueError("its kernel has no source")
+    record = kernels[plan.kernel]
+    signature, args = list[Any](), list[Any]()
+    supply: dict[str, list[Any]] = {"scalar": [*words], "in": xs, "out": outs}
+    for name, access in record.parameters:
+        sources = [supply["in"], supply["out"]] if access == "inout" else [supply[access]]
+        if name not in DTYPES or not all(sources):
+            raise ValueError("its operands do not match its kernel's signature")
+        arg = [source.pop(0) for source in sources][-1]
+        dtype = DTYPES[name]
+        signature.append(dtype if access == "scalar" else _POINTERS[access](dtype))
+        args.append(_scalar(arg, dtype) if access == "scalar" else arg)
+    kernel = Kernel(record.source, record.name, signature)
+    kernel(*args, grid=plan.grid, block=plan.block, shared=plan.shared, stream=stream)
+
+
+def _only(tensors: Sequence[Tensor]) -> Tensor:
+    if len(tensors) != 1:
+        raise ValueError(f"it has {len(tensors)} tensors where its operator takes one")
+    return tensors[0]
+
+
+def _scalar(word: int, dtype: DType) -> Any:
+    if word >> 8 * dtype.itemsize:
+        raise ValueError(f"a scalar has more bits than {dtype}")
+    return np.array(word, f"u{dtype.itemsize}").view(dtype)[()]
+
+
+def _elementwise(
+    plan: rec.Plan,
+    tensors: list[Tensor],
+    words: Sequence[int],
+    outs: list[Tensor],
+    stream: Stream,
+) -> None:
+    dtype, shape = (tensors or outs)[0].dtype, outs[0].shape
+    xs: list[Any] = list(tensors)
+    for place, word in zip(plan.scalars, words, strict=True):
+        xs.insert(place, _scalar(word, dtype))
+    # An operator with very many inputs is split, and a piece may be left with no full tensor.
+    if xs and not tensors and plan.operator != "copy":
+        xs[0] = creation.full((), xs[0], dtype, stream=stream)
+    if plan.operator == "gradient":
+        xs = [x.broadcast_to(shape) if isinstance(x, Tensor) else x for x in xs]
+        maximum_grad(*xs, out=outs, stream=stream)
+    elif plan.operator == "cast":
+        elementwise.cast(_only(xs), outs[0].dtype, out=_only(outs), stream=stream)
+    else:
+        _ELEMENTWISE[plan.operator](*xs, out=_only(outs), stream=stream)
+
+
+def _apart(x: Tensor, outs: Sequence[Tensor]) -> None:
+    if any(x._region.overlaps(out._region) for out in outs):
+        raise ValueError("its output overlaps its input")
+
+
+def _reduce(plan: rec.Plan, x: Tensor, outs: list[Tensor], stream: Stream) -> None:
+    _apart(x, outs)
+    out = outs if plan.operator == "minmax" else _only(outs)
+    keepdims = outs[0].ndim == x.ndim
+    _REDUCTIONS[plan.operator](x, plan.axes, keepdims=keepdims, out=out, stream=stream)
+
+
+def _pack(plan: rec.Plan, x: Tensor, words: Sequence[int], planes: Tensor, stream: Stream) -> None:
+    """Pack with a given scale and bias, for which there is no public operator."""
+    precision = checked_precision(plan.precision)
+    shape = planes_shape(x.size, precision, plan.signed)
+    fits = planes._region.layout.contiguous and (planes.dtype, planes.shape) == (UINT8, shape)
+    takes = x.size and x.dtype in FLOATS and x._region.layout.contiguous and len(words) == 2
+    if not (fits and takes and x.device is planes.device):
+        raise ValueError(f"{x} cannot be packed into {planes}")
+    _apart(x, [planes])
+    builder = Builder("quantize", x.device, stream, caller())
+    spec = Pack(x.dtype, x.size, precision, plan.signed)
+    builder.add(Plan("quantize", x.device, spec), [x, *words], [planes])
+    builder.send()

@@ -1,0 +1,268 @@
+"""Cutting one request out of a trace, in three passes that hold little of it in memory.
+
+A request depends on the commands that wrote its data. Others' commands that merely came before
+it on a stream stay out, with their values, and the order that they carried becomes added waits.
+"""
+
+import json
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from msgspec.structs import replace
+
+from streamrt._support import log
+from streamrt._support.files import atomic_write
+from streamrt.trace._format import records as rec
+from streamrt.trace._format import values as stored
+from streamrt.trace._reading.happens_before import Order
+from streamrt.trace._reading.lineage import Lineage
+from streamrt.trace._reading.problems import problems
+from streamrt.trace._reading.reader import PathLike, Progress, Reader, share
+from streamrt.trace._reading.text import printable
+from streamrt.trace._recording.logfile import clear_values, refuse_existing
+
+_Frontier: TypeAlias = dict[int, int]
+"""For each stream, its last command in the slice that comes before some point."""
+
+
+def slice(  # noqa: A001
+    path: PathLike,
+    output: PathLike,
+    where: Mapping[str, object],
+    *,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> int:
+    """Write the commands enqueued under some bound values, and all that they depended on.
+
+    `where` is such as `{"request_id": 42}`. The output is a trace with its own values, and the
+    result is the number of its commands.
+    """
+    output = Path(output)
+    if not where:
+        raise ValueError("say which commands to keep, as in request_id=42")
+    folder, source = stored.folder_of(output), stored.folder_of(Path(path))
+    if Path(path).exists() and not Path(path).is_file():
+        raise ValueError(f"{path} can be read only once; save the trace to a file to slice it")
+    if folder.resolve() == source.resolve() or (output.exists() and output.samefile(path)):
+        raise ValueError(f"{output} would replace the trace or its values; choose another name")
+    if not overwrite:
+        refuse_existing(output)
+
+    contexts, went_round, keys = set[int](), set[int](), set[str]()
+    for record in (reader := Reader(path, share(progress, 0, 0.2))):
+        if type(record) is rec.Done and record.rounds and not record.error:
+            went_round.add(record.id)
+        elif type(record) is rec.Context:
+            fields = {"task": record.task, **record.fields}
+            keys.update(fields)
+            if all(k in fields and _text(fields[k]) == _text(v) for k, v in where.items()):
+                contexts.add(record.id)
+    contexts |= _batches(reader, contexts, where)
+    kept = _select(Reader(path, share(progress, 0.2, 0.7)), contexts, went_round)
+    if not kept:
+        wanted = " and ".join(f"{key}={_text(value)}" for key, value in where.items())
+        known = ", ".join(sorted(keys)[:20]) or "none"
+        why = f"no command of {path} has {wanted}; its keys are: {known}"
+        raise ValueError(printable(". ".join([why, *_gaps(reader)])))
+
+    cutter = _Cutter(Reader(path, share(progress, 0.7, 1)), contexts, kept)
+    with atomic_write(output) as file:
+        for record in cutter:
+            file.write(rec.encode_lines([record]))
+        clear_values(output)
+        _copy_values(cutter.values, source, folder)
+    for gap in _gaps(reader):
+        log.warning("the slice may lack some of the request's commands", reason=gap)
+    return len(kept)
+
+
+def _gaps(reader: Reader) -> list[str]:
+    """Return why parts of the run are not in a trace."""
+    ended = [each.what for each in problems(reader) if each.kind in {"cut", "lost"}]
+    return ["The size cap dropped the start of the recording"] * reader.capped + ended
+
+
+def _batches(reader: Reader, contexts: set[int], where: Mapping[str, object]) -> set[int]:
+    """Return the contexts of the pipeline batches in which a request's items ran with others'."""
+
+    def place(context: rec.Context, item: object) -> str:
+        return _text([context.task, context.fields.get("stage"), item])
+
+    ours = {place(reader.contexts[n], reader.contexts[n].fields.get("item")) for n in contexts}
+    return {
+        each.id
+        for each in reader.contexts.values()
+        if isinstance(items := each.fields.get("item"), list)
+        and any(place(each, item) in ours for item in items)
+        and all(k == "item" or _text(each.fields.get(k, v)) == _text(v) for k, v in where.items())
+    }
+
+
+def _copy_values(names: set[str], source: Path, target: Path) -> None:
+    missing = 0
+    for name in names:
+        try:
+            data = stored.load(source, name)
+        except FileNotFoundError:
+            missing += 1
+        else:
+            target.mkdir(mode=0o700, exist_ok=True)
+            (target / f"{name}.bin").write_bytes(data)
+    if missing:
+        log.warning(
+            "the slice lacks stored values, so it will not replay whole; keep the folder of "
+            "values beside the trace",
+            missing=missing,
+            folder=str(source),
+        )
+
+
+def _text(value: object) -> str:
+    """Return a value as it would be typed, so that 42 finds both 42 and "42"."""
+    return json.dumps(value) if isinstance(value, bool | list | dict | None) else str(value)
+
+
+def _select(reader: Reader, contexts: set[int], went_round: set[int]) -> set[int]:
+    lineage, roots, bare = Lineage(), [], set()
+    for record in reader:
+        if type(record) is rec.Command:
+            if record.kind == "record":
+                bare.add(record.id)
+            also = bare.intersection(record.waits)
+            lineage.add(record.id, reader.work(record), record.id in went_round, also)
+            if record.context in contexts:
+                roots.append(record.id)
+        elif type(record) is rec.Alloc:
+            lineage.share(record)
+            if made := reader.result(record):
+                lineage.wrote(made[0].id, reader.view(made[1]))
+        elif type(record) is rec.Read and record.context in contexts:
+            roots += lineage.writers(reader.view(record.region))
+        elif type(record) is rec.Free:
+            lineage.free(record.id)
+    return lineage.closure(roots)
+
+
+class _Cutter:
+    """Yields the records of the slice, each after the definitions that it needs."""
+
+    def __init__(self, reader: Reader, contexts: set[int], kept: set[int]) -> None:
+        self.values: set[str] = set()
+        self._reader = reader
+        self._contexts = contexts
+        self._kept = kept
+        self._defined: set[tuple[type, int]] = set()
+        self._order = Order()
+        self._frontiers: dict[int, tuple[list[int], list[_Frontier]]] = {}
+        self._origins: dict[int, tuple[int, int]] = {}
+        self._seen: _Frontier = {}
+        self._waits: set[int] = set()
+
+    def __iter__(self) -> Iterator[rec.Line]:
+        for record in self._reader:
+            match record:
+                case rec.Command():
+                    yield from self._command(record)
+                case rec.Done() if record.id in self._kept:
+                    self.values.update(record.values.stored() if record.values else ())
+                    yield record
+                case rec.Alloc() if record.result_of in self._kept:
+                    # It counts as a result only before its command's end.
+                    yield from self._region((record.id, 0, record.layout))
+                case rec.Sync():
+                    yield from self._sync(record)
+                case rec.Wait() if record.context in self._contexts and (
+                    record.on is None or record.on in self._kept
+                ):
+                    self._waits.add(record.id)
+                    yield from (*self._origin(record), record)
+                case rec.Read() if record.context in self._contexts:
+                    yield from (*self._origin(record), *self._region(record.region), record)
+                case rec.Wake() if record.id in self._waits:
+                    yield record
+                case rec.Free() if (rec.Alloc, record.id) in self._defined:
+                    yield record
+                case rec.Lost() | rec.Tick():
+                    yield record
+                case rec.Trace():
+                    yield replace(record, sliced=True)
+                case rec.End():
+                    yield self._end(record)
+
+    def _end(self, end: rec.End) -> rec.End:
+        """Keep only the type of an exception, whose message may be about another request."""
+        error = end.error and end.error.partition(":")[0]
+        return replace(end, error=error, unheard=tuple(n for n in end.unheard if n in self._kept))
+
+    def _frontier(self, stream: int, command: int) -> _Frontier:
+        changes, frontiers = self._frontiers.get(stream, ((), ()))
+        place = bisect_right(changes, command)
+        return frontiers[place - 1] if place else {}
+
+    def _command(self, command: rec.Command) -> Iterator[rec.Line]:
+        before = frontier = self._frontier(command.stream, command.id)
+        for source in command.waits + command.added:
+            other = self._frontier(self._order.stream_of(source), source)
+            if news := {s: last for s, last in other.items() if last > frontier.get(s, 0)}:
+                frontier = {**frontier, **news}
+        self._order.add(command.id, command.stream, ())
+        if command.id in self._kept:
+            command.waits = tuple(each for each in command.waits if each in self._kept)
+            implied = (last for stream, last in frontier.items() if stream != command.stream)
+            command.added = tuple(each for each in implied if each not in command.waits)
+            frontier = {command.stream: command.id}
+            self._origins[command.id] = command.site, command.context
+            yield from self._define(self._reader.streams[command.stream])
+            yield from (*self._origin(command), *self._step(command), command)
+        if frontier is not before:
+            changes, frontiers = self._frontiers.setdefault(command.stream, ([], []))
+            changes.append(command.id)
+            frontiers.append(frontier)
+
+    def _sync(self, sync: rec.Sync) -> Iterator[rec.Line]:
+        for stream, last in self._frontier(self._order.stream_of(sync.on), sync.on).items():
+            if last > self._seen.get(stream, 0):
+                if not sync.added:
+                    self._seen[stream] = last
+                ours = sync.context in self._contexts  # if not, it would name another request
+                site, context = (sync.site, sync.context) if ours else self._origins[last]
+                record = rec.Sync(last, sync.timestamp, site, context, sync.added)
+                yield from (*self._origin(record), record)
+
+    def _define(self, record: Any) -> Iterator[rec.Line]:
+        if (type(record), record.id) not in self._defined:
+            self._defined.add((type(record), record.id))
+            yield record
+
+    def _origin(self, record: rec.Command | rec.Sync | rec.Wait | rec.Read) -> Iterator[rec.Line]:
+        yield from self._define(self._reader.sites[record.site])
+        yield from self._define(self._reader.contexts[record.context])
+
+    def _region(self, ref: rec.Ref) -> Iterator[rec.Line]:
+        reader = self._reader
+        allocation = reader.allocations[ref[0]]
+        for each in (
+            reader.layout_records[allocation.layout],
+            reader.layout_records[ref[2]],
+            allocation,
+        ):
+            yield from self._define(each)
+
+    def _step(self, step: rec.Step | rec.Command) -> Iterator[rec.Line]:
+        reader = self._reader
+        yield from self._define(reader.sites[step.site])
+        for ref in step.reads + step.writes:
+            yield from self._region(ref)
+        if step.plan is not None:
+            plan = reader.plans[step.plan]
+            if plan.kernel is not None:
+                yield from self._define(reader.kernels[plan.kernel])
+            yield from self._define(plan)
+        for net in map(reader.nets.__getitem__, step.nets):
+            if (rec.Net, net.id) not in self._defined:
+                for member in net.steps:
+                    yield from self._step(member)
+                yield from self._define(net)
