@@ -236,7 +236,7 @@ def test_a_program_follows_earlier_work(rig):
 def test_idle_graphs_are_bounded(rig, monkeypatch):
     gpusim = simulator()
     (_, increment), true = rig.counter(), rig.put(True)
-    monkeypatch.setattr(rig.processor, "graphs", graphs.Graphs())
+    monkeypatch.setattr(rig.processor.graphs, "_idle", [])
     monkeypatch.setattr(graphs, "MOST_IDLE", 2)
     before = gpusim.live_handles()["GraphExec"]
     for length in range(6):
@@ -291,7 +291,7 @@ def test_handles_are_set_only_before_their_node_or_last_in_its_body(rig, monkeyp
         tested.append((int(handle), int(graph), *after, int(body) if repeats else None))
         return node, body
 
-    monkeypatch.setattr(rig.processor, "graphs", graphs.Graphs())
+    monkeypatch.setattr(rig.processor.graphs, "_idle", [])
     monkeypatch.setattr(graphs.Executable, "_new_handle", note_handle)
     monkeypatch.setattr(graphs.Executable, "_add_kernel", note_kernel)
     monkeypatch.setattr(graphs.Executable, "_add_conditional", note_conditional)

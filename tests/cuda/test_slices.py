@@ -8,7 +8,7 @@ import pytest
 
 from streamrt._model.errors import OutOfMemoryError
 from streamrt._model.program import Block, Loop, Outcome, Program
-from streamrt.backends.cuda import compiler, graphs, runs
+from streamrt.backends.cuda import compiler, runs
 from streamrt.backends.cuda.driver import call, cu
 from tests.cpu.rig import word
 from tests.cuda.rig import PATIENCE, eventually, in_thread, simulator, start, view
@@ -102,7 +102,7 @@ def test_the_next_slice_needs_no_host_and_a_stop_reaches_it(rig, queues, gates):
 def test_a_launch_after_the_end_does_nothing_but_keeps_its_graph(
     rig, queues, gates, monkeypatch, ending
 ):
-    monkeypatch.setattr(rig.processor, "graphs", graphs.Graphs())
+    monkeypatch.setattr(rig.processor.graphs, "_idle", [])
     (count, increment), condition = rig.counter(), rig.put(True)
     program = Program(Loop(condition, Block(0, ()), Block(1, (increment,)), 1), 2)
     _, outcome = start(queues[0], program)

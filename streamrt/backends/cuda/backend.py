@@ -7,7 +7,7 @@ from streamrt.backends.cuda import cache, compiler, gpus, versions
 from streamrt.backends.cuda.contexts import Contexts
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.processor import CudaProcessor
-from streamrt.backends.cuda.runs import Run
+from streamrt.backends.cuda.runs import CudaRun
 from streamrt.backends.cuda.streams import ask_for_hardware_queues
 
 _GRACE = 1.0
@@ -70,5 +70,5 @@ class CudaBackend:
         self._contexts.close(_GRACE, _COMPILE_GRACE)
         self._poller.stop(_GRACE)
 
-    def _runs(self) -> list[Run]:
+    def _runs(self) -> list[CudaRun]:
         return [run for processor in self._processors for run in processor.runs.copy()]

@@ -9,7 +9,7 @@ _EPOCH = 1.0
 
 
 @dataclass(slots=True)
-class Timestamp:
+class CudaTimestamp:
     """A reading of the device's clock. It is filled in when its ticket is seen to complete."""
 
     ticket: int
@@ -17,7 +17,7 @@ class Timestamp:
 
     def since(self, earlier: object) -> float:
         """Return the seconds after another timestamp of this device. Makes no driver call."""
-        assert isinstance(earlier, Timestamp)
+        assert isinstance(earlier, CudaTimestamp)
         return self.seconds - earlier.seconds
 
 
@@ -39,7 +39,7 @@ class Events:
         call(cu.cuEventRecord, event, stream)
         return event
 
-    def retire(self, event: Handle, timestamp: Timestamp | None) -> None:
+    def retire(self, event: Handle, timestamp: CudaTimestamp | None) -> None:
         """Take back a completed event. Streams that were told to wait for it are not affected."""
         if timestamp is None:
             self._spare[False].append(event)

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamrt._support.threads import chores
 from streamrt.backends.cuda import driver
+from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import DriverError, call, cu
 from streamrt.backends.cuda.modules import Kernel
-from streamrt.backends.cuda.queue import CudaQueue
+from streamrt.backends.cuda.queue import CudaQueue, QueueResources
 from streamrt.backends.protocol import PER_THREAD_STREAM
-
-if TYPE_CHECKING:
-    from streamrt.backends.cuda.processor import CudaProcessor
 
 
 def ordinal_of(stream: int) -> int:
@@ -33,27 +31,27 @@ def current_ordinal() -> int | None:
     return int(call(cu.cuCtxGetDevice)) if int(call(cu.cuCtxGetCurrent)) else None
 
 
-def check_context(processor: "CudaProcessor", stream: int) -> None:
-    """Raise unless a stream belongs to the processor's context."""
-    if int(call(cu.cuStreamGetCtx, stream)) != int(processor.context.handle):
+def check_context(context: Context, stream: int) -> None:
+    """Raise unless a stream belongs to a context."""
+    if int(call(cu.cuStreamGetCtx, stream)) != int(context.handle):
         raise ValueError("the stream is not in its device's primary context, as ours are")
 
 
-class WrappedQueue(CudaQueue):
+class CudaWrappedQueue(CudaQueue):
     """A queue on a stream that somebody else owns, and may add work to at any time.
 
     So each ticket gets its event at once, and `record` always takes a new one.
     """
 
-    def __init__(self, processor: "CudaProcessor", stream: int, owner: object) -> None:
+    def __init__(self, resources: QueueResources, stream: int, owner: object) -> None:
         if stream == PER_THREAD_STREAM:
             raise ValueError(
                 "the per-thread default stream is a different stream on each thread, and "
                 "streamrt submits from several; wrap a stream that was created"
             )
-        with processor.context.current():
-            check_context(processor, stream)
-        super().__init__(processor, 0)
+        with resources.context.current():
+            check_context(resources.context, stream)
+        super().__init__(resources, 0)
         self._stream = cu.CUstream(stream)
         self._owner = owner
 
@@ -89,6 +87,6 @@ class WrappedQueue(CudaQueue):
     def destroy(self) -> None:
         """Let go of the stream without touching it, since its owner may destroy it at once."""
         if self._scratch:
-            chores.submit(partial(self._processor.pool.free, self._scratch))
+            chores.submit(partial(self._resources.pool.free, self._scratch))
         self._scratch = self._scratch_size = 0
         self._stream = self._owner = None

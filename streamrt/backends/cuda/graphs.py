@@ -8,18 +8,18 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamrt._model.program import Program
 from streamrt._support.threads import compilers
 from streamrt.backends.cuda import codegen
+from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import Handle, add_conditional, call, cu
 from streamrt.backends.cuda.flow import Flow, Launch, Segment
 from streamrt.backends.cuda.geometry import BLOCK
+from streamrt.backends.cuda.memory import MemoryPool, Pinned
+from streamrt.backends.cuda.modules import Modules
 from streamrt.backends.cuda.plans import Plan
-
-if TYPE_CHECKING:
-    from streamrt.backends.cuda.processor import CudaProcessor
 
 MOST_IDLE = 64
 
@@ -44,25 +44,27 @@ class Orders(ctypes.Structure):
 class Executable:
     """A graph with its own table, orders and scratch memory. It serves one run at a time."""
 
-    def __init__(self, processor: "CudaProcessor", flow: Flow) -> None:
+    def __init__(
+        self, flow: Flow, context: Context, modules: Modules, pool: MemoryPool, pinned: Pinned
+    ) -> None:
         """Build and instantiate the graph. Blocks."""
         self.structure = flow.structure
-        self._context = processor.context
+        self._context = context
         self._nodes: list[Handle] = []
         self._bound = list(flow.launches)
-        self._controls = {name: processor.modules.load(plan) for name, plan in _CONTROLS.items()}
+        self._controls = {name: modules.load(plan) for name, plan in _CONTROLS.items()}
 
         with self._context.current(), ExitStack() as stack:
             table_bytes = 8 * flow.table_words
             host_bytes = ctypes.sizeof(Orders) + table_bytes
-            host = processor.pinned.borrow(host_bytes)
-            stack.callback(processor.pinned.give_back, host, host_bytes)
+            host = pinned.borrow(host_bytes)
+            stack.callback(pinned.give_back, host, host_bytes)
             self.orders = Orders.from_address(host)
             self.orders.stop = 0
             host_table = host + ctypes.sizeof(Orders)
             self.table: Any = (ctypes.c_uint64 * flow.table_words).from_address(host_table)
-            self._scratch = processor.pool.allocate(flow.scratch + table_bytes)
-            stack.callback(processor.pool.free, self._scratch)
+            self._scratch = pool.allocate(flow.scratch + table_bytes)
+            stack.callback(pool.free, self._scratch)
 
             self._graph = call(cu.cuGraphCreate, 0)
             stack.callback(cu.cuGraphDestroy, self._graph)
@@ -137,14 +139,18 @@ class Executable:
 
 
 class Graphs:
-    """One device's flows and idle executables. Makes no driver call."""
+    """One device's flows and idle executables. Only `build` calls the driver."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, context: Context, modules: Modules, pool: MemoryPool, pinned: Pinned
+    ) -> None:
+        self._context = context
+        self._modules = modules
+        self._pool = pool
+        self._pinned = pinned
         self._flows: weakref.WeakKeyDictionary[Program, Flow] = weakref.WeakKeyDictionary()
         self._lock = threading.RLock()
         self._idle: list[Executable] = []  # the longest idle first
-        self.trial_lock = threading.Lock()
-        self.passed_trial: bool | None = None
 
     def flow(self, program: Program) -> Flow:
         """Return a program's flow, which is laid out once."""
@@ -152,6 +158,10 @@ class Graphs:
         if flow is None:
             flow = self._flows[program] = Flow(program)
         return flow
+
+    def build(self, flow: Flow) -> Executable:
+        """Return a new executable for a flow. Blocks."""
+        return Executable(flow, self._context, self._modules, self._pool, self._pinned)
 
     def take(self, flow: Flow) -> Executable | None:
         """Return an idle executable of the flow's structure, if there is one."""

@@ -23,7 +23,7 @@ def _locate(location: Handle, ordinal: int) -> None:
     location.id = ordinal
 
 
-class Pool:
+class MemoryPool:
     """One device's memory. The default pool is shared with other libraries, so we leave it be."""
 
     def __init__(self, context: Context, ordinal: int, capacity: int) -> None:

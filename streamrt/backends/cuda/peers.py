@@ -6,20 +6,28 @@ over it, so a link is used only after a test pattern has crossed it.
 
 import random
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from streamrt._support import log
 from streamrt.backends.cuda import driver
+from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import DriverError, call, cu
+from streamrt.backends.cuda.gpus import Gpu
+from streamrt.backends.cuda.memory import MemoryPool
 from streamrt.backends.cuda.streams import create_stream
-
-if TYPE_CHECKING:
-    from streamrt.backends.cuda.processor import CudaProcessor
 
 _PATTERN_BYTES = 1 << 18
 
 
-def connect(target: "CudaProcessor", origin: "CudaProcessor") -> bool:
+class Peer(Protocol):
+    """One end of a link."""
+
+    gpu: Gpu
+    context: Context
+    pool: MemoryPool
+
+
+def connect(target: Peer, origin: Peer) -> bool:
     """Enable copies from `origin` to `target`, and tell whether they work. Blocks."""
     link = {"source": f"cuda:{origin.gpu.ordinal}", "target": f"cuda:{target.gpu.ordinal}"}
     try:
@@ -36,7 +44,7 @@ def connect(target: "CudaProcessor", origin: "CudaProcessor") -> bool:
     return False
 
 
-def _open(reader: "CudaProcessor", owner: "CudaProcessor") -> bool:
+def _open(reader: Peer, owner: Peer) -> bool:
     with reader.context.current():
         if not call(cu.cuDeviceCanAccessPeer, reader.gpu.handle, owner.gpu.handle):
             return False
@@ -48,7 +56,7 @@ def _open(reader: "CudaProcessor", owner: "CudaProcessor") -> bool:
     return True
 
 
-def _carries_a_pattern(target: "CudaProcessor", origin: "CudaProcessor") -> bool:
+def _carries_a_pattern(target: Peer, origin: Peer) -> bool:
     size = _PATTERN_BYTES
     pattern = random.Random().randbytes(size)  # New each time: the memory may hold an old one.
     arrived = bytearray(size)

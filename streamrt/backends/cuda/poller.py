@@ -47,8 +47,10 @@ class Watched(Protocol):
 
 
 @dataclass(slots=True)
-class _Watch:
-    waiters: list[tuple[int, int, Callback]] = field(default_factory=list)  # a heap, by ticket
+class _Waiters:
+    """Those who wait on one queue."""
+
+    heap: list[tuple[int, int, Callback]] = field(default_factory=list)  # by ticket
     furthest: int = 0
     since: float = 0.0  # when the wait began, or when it is expected to end
     turn: int = -1  # which of the queue's entries in the schedule counts
@@ -65,7 +67,7 @@ class Poller:
         # Not a SimpleQueue: before Python 3.13, its `get` can overrun a short timeout for ever.
         self._inbox: deque[tuple[Watched, int, Callback, float]] = deque()
         self._bell = threading.Lock()
-        self._watches: dict[Watched, _Watch] = {}
+        self._waiters: dict[Watched, _Waiters] = {}
         self._schedule: list[tuple[float, int, Watched]] = []
         self._numbers = itertools.count()
         self._thread = threading.Thread(target=self._serve, name="streamrt-cuda", daemon=True)
@@ -104,8 +106,8 @@ class Poller:
             self._receive()
             if self._contexts.fault and not self._contexts.lost:
                 self._contexts.announce()
-                for queue, watch in self._watches.items():
-                    self._plan(queue, watch, 0.0)
+                for queue, waiters in self._waiters.items():
+                    self._plan(queue, waiters, 0.0)
             self._visit_those_due()
 
     def _receive(self) -> None:
@@ -114,33 +116,33 @@ class Poller:
         self._bell.acquire(timeout=timeout)
         for _ in range(len(self._inbox)):
             queue, ticket, callback, expected = self._inbox.popleft()
-            watch = self._watches.setdefault(queue, _Watch())
-            if not watch.waiters or ticket < watch.waiters[0][0]:
-                watch.since = expected
-                self._plan(queue, watch, 0.0)
-            watch.furthest = max(watch.furthest, ticket)
-            heapq.heappush(watch.waiters, (ticket, next(self._numbers), callback))
+            waiters = self._waiters.setdefault(queue, _Waiters())
+            if not waiters.heap or ticket < waiters.heap[0][0]:
+                waiters.since = expected
+                self._plan(queue, waiters, 0.0)
+            waiters.furthest = max(waiters.furthest, ticket)
+            heapq.heappush(waiters.heap, (ticket, next(self._numbers), callback))
 
-    def _plan(self, queue: Watched, watch: _Watch, due: float) -> None:
-        watch.turn = next(self._numbers)
-        heapq.heappush(self._schedule, (due, watch.turn, queue))
+    def _plan(self, queue: Watched, waiters: _Waiters, due: float) -> None:
+        waiters.turn = next(self._numbers)
+        heapq.heappush(self._schedule, (due, waiters.turn, queue))
 
     def _visit_those_due(self) -> None:
         now = time.monotonic()
         while self._schedule and self._schedule[0][0] <= now:
             _, turn, queue = heapq.heappop(self._schedule)
-            watch = self._watches.get(queue)
-            if watch is None or watch.turn != turn:
+            waiters = self._waiters.get(queue)
+            if waiters is None or waiters.turn != turn:
                 continue
-            self._visit(queue, watch)
-            if watch.waiters:
-                self._plan(queue, watch, self._next_look(watch))
+            self._visit(queue, waiters)
+            if waiters.heap:
+                self._plan(queue, waiters, self._next_look(waiters))
             else:
-                del self._watches[queue]
+                del self._waiters[queue]
 
-    def _visit(self, queue: Watched, watch: _Watch) -> None:
+    def _visit(self, queue: Watched, waiters: _Waiters) -> None:
         try:
-            if not queue.look(watch.furthest):
+            if not queue.look(waiters.furthest):
                 return
         except OutOfMemoryError:
             return  # There was no room for an event. There may be next time.
@@ -148,20 +150,20 @@ class Poller:
             self._contexts.note(error)  # We can no longer tell what the device has done.
             return
         completed = math.inf if self._contexts.lost else queue.completed()
-        while watch.waiters and watch.waiters[0][0] <= completed:
-            watch.since = time.monotonic()
+        while waiters.heap and waiters.heap[0][0] <= completed:
+            waiters.since = time.monotonic()
             try:
-                heapq.heappop(watch.waiters)[2]()
+                heapq.heappop(waiters.heap)[2]()
             except Exception as error:
                 log.warning("a completion callback raised", exc_info=error)
 
-    def _next_look(self, watch: _Watch) -> float:
+    def _next_look(self, waiters: _Waiters) -> float:
         now = time.monotonic()
-        if now < watch.since:
-            return min(watch.since, now + _LONGEST)
-        waited = now - watch.since
+        if now < waiters.since:
+            return min(waiters.since, now + _LONGEST)
+        waited = now - waiters.since
         longest = _LONGEST if waited < _LONG_WAIT else 2 * _LONGEST
-        longest = max(longest, _LONGEST_PER_QUEUE * len(self._watches))
+        longest = max(longest, _LONGEST_PER_QUEUE * len(self._waiters))
         pause = min(max(waited * _SHARE, _SHORTEST), longest)
         # On a grid of powers of two, the looks at many queues share one waking.
         step = 2.0 ** math.floor(math.log2(pause))

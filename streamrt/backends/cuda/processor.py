@@ -8,23 +8,24 @@ from streamrt._model.specs import Source, Spec
 from streamrt.backends.cuda import peers
 from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.events import Events
-from streamrt.backends.cuda.foreign import WrappedQueue
+from streamrt.backends.cuda.foreign import CudaWrappedQueue
 from streamrt.backends.cuda.gpus import Gpu
 from streamrt.backends.cuda.graphs import Graphs
-from streamrt.backends.cuda.memory import Pinned, Pool
+from streamrt.backends.cuda.memory import MemoryPool, Pinned
 from streamrt.backends.cuda.modules import Kernel, Modules
 from streamrt.backends.cuda.own_kernels import OwnKernels
 from streamrt.backends.cuda.plans import plan
 from streamrt.backends.cuda.poller import Poller
-from streamrt.backends.cuda.queue import CudaQueue
-from streamrt.backends.cuda.runs import Run
+from streamrt.backends.cuda.queue import CudaQueue, QueueResources
+from streamrt.backends.cuda.runs import CudaRun, Runner
 from streamrt.backends.cuda.streams import Streams
+from streamrt.backends.cuda.trial import Trial
 from streamrt.backends.cuda.watches import Consumers, EventWatch, StreamWatch
 from streamrt.backends.protocol import Callback
 
 
 class CudaProcessor:
-    """The protocol's Processor, and the parts that the queues of one device share."""
+    """The protocol's Processor, which makes a device's parts and gives each what it needs."""
 
     host_addressable = False
 
@@ -34,19 +35,23 @@ class CudaProcessor:
         self.gpu = gpu
         self.context = context
         self.poller = poller
-        self.pool = Pool(context, gpu.ordinal, gpu.capacity)
+        self.pool = MemoryPool(context, gpu.ordinal, gpu.capacity)
         self.pinned = Pinned(context)
         self.modules = Modules(context, gpu.architecture())
         self.own_kernels = OwnKernels(context, gpu)
-        self.consumers = Consumers(self)
         self.events = Events()
-        self.streams = Streams()
-        self.graphs = Graphs()
-        self.runs: set[Run] = set()
+        self.consumers = Consumers(context, self.events, poller)
+        self.graphs = Graphs(context, self.modules, self.pool, self.pinned)
+        self.runs: set[CudaRun] = set()
+        trial = Trial(context, self.modules, self.pinned, self.graphs)
+        runner = Runner(context, poller, self.graphs, trial, self.runs)
+        self._for_queues = QueueResources(
+            context, poller, Streams(), self.events, self.pool, runner
+        )
 
     def create_queue(self, priority: int) -> CudaQueue:
         """Make a queue. Its priority is clamped to the device's range."""
-        return CudaQueue(self, priority)
+        return CudaQueue(self._for_queues, priority)
 
     def allocate(self, nbytes: int) -> int:
         """Return device memory that any queue may use at once."""
@@ -92,17 +97,17 @@ class CudaProcessor:
         """Make this the thread's device, for other libraries to see."""
         return self.context.current()
 
-    def wrap_queue(self, stream: int, owner: object) -> WrappedQueue:
+    def wrap_queue(self, stream: int, owner: object) -> CudaWrappedQueue:
         """Return a queue on a foreign stream."""
-        return WrappedQueue(self, stream, owner)
+        return CudaWrappedQueue(self._for_queues, stream, owner)
 
     def watch_stream(self, stream: int) -> StreamWatch:
         """Return a wait for the work so far on a foreign stream."""
-        return StreamWatch(self, stream)
+        return StreamWatch(self.context, self.events, self.poller, stream)
 
     def watch_event(self, event: Callable[[], int]) -> EventWatch:
         """Return a wait for a foreign event."""
-        return EventWatch(self, event)
+        return EventWatch(self.context, self.events, self.poller, event)
 
     def after_consumer(self, stream: int, callback: Callback) -> None:
         """Call back after the work so far on a DLPack consumer's stream."""

@@ -3,21 +3,22 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from streamrt._model.errors import DeviceLostError
 from streamrt._model.program import Outcome, Program
 from streamrt.backends.cuda import driver
+from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import Handle, call, cu
-from streamrt.backends.cuda.events import Timestamp
-from streamrt.backends.cuda.memory import power_of_two
+from streamrt.backends.cuda.events import CudaTimestamp, Events
+from streamrt.backends.cuda.memory import MemoryPool, power_of_two
 from streamrt.backends.cuda.modules import Kernel
 from streamrt.backends.cuda.plans import COUNTERS
-from streamrt.backends.cuda.runs import Run
+from streamrt.backends.cuda.poller import Poller
+from streamrt.backends.cuda.runs import CudaRun, Runner
+from streamrt.backends.cuda.streams import Streams
 from streamrt.backends.protocol import Callback
-
-if TYPE_CHECKING:
-    from streamrt.backends.cuda.processor import CudaProcessor
 
 DEPTH = 256
 """The most unfinished tickets. With an event each, they fill about half of the driver's queue."""
@@ -26,12 +27,24 @@ _MARK_EVERY = 64
 _LENGTHY_COPY = 256 << 10
 
 
+@dataclass(frozen=True, slots=True)
+class QueueResources:
+    """What the queues of one device share."""
+
+    context: Context
+    poller: Poller
+    streams: Streams
+    events: Events
+    pool: MemoryPool
+    runner: Runner
+
+
 class _Mark(NamedTuple):
     """An event that completes with a ticket."""
 
     ticket: int
     event: Handle
-    timestamp: Timestamp | None
+    timestamp: CudaTimestamp | None
 
 
 class CudaQueue:
@@ -43,10 +56,10 @@ class CudaQueue:
     Private methods that call the driver run inside `Context.attempt`, which also guards the state.
     """
 
-    def __init__(self, processor: "CudaProcessor", priority: int) -> None:
-        self._processor = processor
-        self._context = processor.context
-        self._attempt = processor.context.attempt
+    def __init__(self, resources: QueueResources, priority: int) -> None:
+        self._resources = resources
+        self._context = resources.context
+        self._attempt = resources.context.attempt
         self._priority = priority
         self._stream: Handle | None = None  # made on first use, since making it could block now
         # Ticket 1 stands for no work at all.
@@ -59,11 +72,11 @@ class CudaQueue:
     # Submitting
 
     def _take_stream(self) -> None:
-        stream = self._processor.streams.take(self._priority)
+        stream = self._resources.streams.take(self._priority)
         if self._stream is None:
             self._stream = stream
         else:  # `handle` takes no lock, so another thread has got here first.
-            self._processor.streams.give_back(stream)
+            self._resources.streams.give_back(stream)
 
     def _make_room(self, lengthy: bool) -> bool:
         """Get ready for one more ticket, or return False if the queue is full."""
@@ -108,7 +121,7 @@ class CudaQueue:
         mode = driver.allow_calls_during_capture()
         try:
             self._free_scratch()
-            pool = self._processor.pool.handle
+            pool = self._resources.pool.handle
             self._scratch = int(call(cu.cuMemAllocFromPoolAsync, nbytes, pool, self._stream))
         finally:
             cu.cuThreadExchangeStreamCaptureMode(mode)
@@ -136,7 +149,7 @@ class CudaQueue:
 
     def _mark(self) -> int:
         if self._marked < self._submitted:
-            event = self._processor.events.record(self._stream, timed=False)
+            event = self._resources.events.record(self._stream, timed=False)
             self._marks.append(_Mark(self._submitted, event, None))
             self._marked = self._submitted
         return self._marked
@@ -146,7 +159,7 @@ class CudaQueue:
         if self._stream is None:
             with self._context.current():
                 self._take_stream()
-        return self._processor.streams.expose(self._stream)
+        return self._resources.streams.expose(self._stream)
 
     def fence(self) -> int:
         """Submit a ticket that also covers what other libraries have added."""
@@ -158,15 +171,15 @@ class CudaQueue:
         self._submitted += 1
         return self._mark()
 
-    def timestamp(self) -> Timestamp | None:
+    def timestamp(self) -> CudaTimestamp | None:
         """Submit a reading of the clock."""
-        timestamp = Timestamp(0)
+        timestamp = CudaTimestamp(0)
         return timestamp if self._attempt(self._stamp, timestamp) else None
 
-    def _stamp(self, timestamp: Timestamp) -> int:
+    def _stamp(self, timestamp: CudaTimestamp) -> int:
         if not self._make_room(False):
             return 0
-        event = self._processor.events.record(self._stream, timed=True)
+        event = self._resources.events.record(self._stream, timed=True)
         timestamp.ticket = self._submitted = self._submitted + 1
         self._marks.append(_Mark(timestamp.ticket, event, timestamp))
         self._marked = timestamp.ticket
@@ -195,9 +208,9 @@ class CudaQueue:
         call(cu.cuStreamWaitEvent, self._stream, event, 0)
         return self._submitted
 
-    def run(self, program: Program, done: Callable[[Outcome | Exception], object], /) -> Run:
+    def run(self, program: Program, done: Callable[[Outcome | Exception], object], /) -> CudaRun:
         """Run a program after the work so far."""
-        run = Run(self._processor, self, program, done)
+        run = CudaRun(self._resources.runner, self, program, done)
         run.start()
         return run
 
@@ -225,7 +238,7 @@ class CudaQueue:
                 raise driver.error_for(cu.cuEventQuery, status)
             try:
                 marks.popleft()
-                self._processor.events.retire(mark.event, mark.timestamp)
+                self._resources.events.retire(mark.event, mark.timestamp)
             finally:
                 self._completed = mark.ticket  # Even after Ctrl-C: nothing else would tell of it.
         return self._completed
@@ -257,19 +270,19 @@ class CudaQueue:
         if ticket > self._marked or self._context.family.forked:
             with suppress(DeviceLostError):
                 self._attempt(self._mark)  # If this is turned away, the poller does it.
-        self._processor.poller.watch(self, ticket, callback)
+        self._resources.poller.watch(self, ticket, callback)
 
     def when_ready(self, callback: Callback, /) -> None:
         """Call back once the driver takes calls again, and a full queue is half empty."""
         obstacle, self._obstacle = self._obstacle, self
         full = obstacle is self and self._submitted - self._completed >= DEPTH
         ticket = self._submitted - DEPTH // 2 if full else 0
-        self._processor.poller.watch(obstacle, ticket, callback)
+        self._resources.poller.watch(obstacle, ticket, callback)
 
     def destroy(self) -> None:
         """Release the queue. The poller does it, so that even a finaliser may call this."""
         if self._stream is not None:
-            self._processor.poller.watch(self, self._submitted, self._try_release)
+            self._resources.poller.watch(self, self._submitted, self._try_release)
 
     def _try_release(self) -> None:
         if not self._context.family.fault and not self._attempt(self._release):
@@ -279,5 +292,5 @@ class CudaQueue:
         if self._stream is not None:
             self._free_scratch()
             stream, self._stream = self._stream, None
-            self._processor.streams.give_back(stream)
+            self._resources.streams.give_back(stream)
         return self._completed

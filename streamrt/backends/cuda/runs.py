@@ -3,18 +3,18 @@
 import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Protocol
 
 from streamrt._model.errors import DeviceLostError
 from streamrt._model.program import Outcome, Program
 from streamrt._support.threads import compilers
-from streamrt.backends.cuda import trial
-from streamrt.backends.cuda.graphs import Executable
-from streamrt.backends.protocol import ProgramRefusedError
-
-if TYPE_CHECKING:
-    from streamrt.backends.cuda.processor import CudaProcessor
-    from streamrt.backends.cuda.queue import CudaQueue
+from streamrt.backends.cuda.contexts import Context
+from streamrt.backends.cuda.driver import Handle
+from streamrt.backends.cuda.graphs import Executable, Graphs
+from streamrt.backends.cuda.poller import Poller, Watched
+from streamrt.backends.cuda.trial import Trial
+from streamrt.backends.protocol import Callback, ProgramRefusedError
 
 SLICE = 0.01
 """Seconds after which a run leaves its graph, at the start of the next round.
@@ -35,7 +35,28 @@ _MOST_QUICK_UPDATES = 32
 _serials = itertools.count(1)
 
 
-class Run:
+class GraphQueue(Watched, Protocol):
+    """What a run needs of its queue."""
+
+    def launch_graph(self, graph: Handle) -> int:
+        """Submit an executable graph and return its ticket, or 0 if the queue is full."""
+
+    def when_ready(self, callback: Callback, /) -> None:
+        """Call back once it is worth submitting again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Runner:
+    """What the runs on one device share."""
+
+    context: Context
+    poller: Poller
+    graphs: Graphs
+    trial: Trial
+    running: set["CudaRun"]
+
+
+class CudaRun:
     """One run. Its steps follow each other, each on whichever thread the last one woke.
 
     Most runs are short, and take one launch. One that has used up a slice will likely use up the
@@ -44,14 +65,14 @@ class Run:
 
     def __init__(
         self,
-        processor: "CudaProcessor",
-        queue: "CudaQueue",
+        runner: Runner,
+        queue: GraphQueue,
         program: Program,
         done: Callable[[Outcome | Exception], object],
     ) -> None:
-        self._processor = processor
+        self._runner = runner
         self._queue = queue
-        self._flow = processor.graphs.flow(program)
+        self._flow = runner.graphs.flow(program)
         self._done = done
         self._serial = next(_serials)
         self._executable: Executable | None = None
@@ -65,16 +86,16 @@ class Run:
         self._stopped = True
         # The word names the run, so a store that lands after the executable moved on stops nobody.
         executable = self._executable
-        if executable and not self._processor.context.family.forked:  # A child lacks the mapping.
+        if executable and not self._runner.context.family.forked:  # A child lacks the mapping.
             executable.orders.stop = self._serial
 
     def start(self) -> None:
         """Launch now if that takes only a few quick calls, and otherwise from a helper thread."""
-        family = self._processor.context.family
+        family = self._runner.context.family
         if family.lost or family.forked:
             raise family.refusal()
-        self._processor.runs.add(self)
-        executable = self._executable = self._processor.graphs.take(self._flow)
+        self._runner.running.add(self)
+        executable = self._executable = self._runner.graphs.take(self._flow)
         if executable and len(executable.stale(self._flow)) <= _MOST_QUICK_UPDATES:
             self._launch()
         else:
@@ -82,11 +103,11 @@ class Run:
 
     def _prepare(self) -> None:
         try:
-            trial.require(self._processor)
+            self._runner.trial.require()
             # While this waited for a thread, another run may have finished with its executable.
-            executable = self._executable or self._processor.graphs.take(self._flow)
-            self._executable = executable = executable or Executable(self._processor, self._flow)
-            with self._processor.context.current():
+            executable = self._executable or self._runner.graphs.take(self._flow)
+            self._executable = executable = executable or self._runner.graphs.build(self._flow)
+            with self._runner.context.current():
                 executable.bind(self._flow, executable.stale(self._flow))
         except Exception as error:
             self._fail(error)
@@ -96,7 +117,7 @@ class Run:
     def _launch(self) -> None:
         wanted = 2 if self._launches and not self._stopped else 1
         try:
-            self._processor.context.attempt(self._submit, wanted)
+            self._runner.context.attempt(self._submit, wanted)
         except Exception as error:
             if not self._in_flight:  # Otherwise the launch is tried again once that has landed.
                 self._fail(error)
@@ -132,10 +153,10 @@ class Run:
         executable.orders.nanoseconds = int(self._slice * 1e9)
 
     def _watch(self, delay: float) -> None:
-        self._processor.poller.watch(self._queue, self._in_flight[0], self._landed, delay)
+        self._runner.poller.watch(self._queue, self._in_flight[0], self._landed, delay)
 
     def _landed(self) -> None:
-        executable, family = self._executable, self._processor.context.family
+        executable, family = self._executable, self._runner.context.family
         assert executable is not None
         self._in_flight.popleft()
         if family.lost:
@@ -146,7 +167,7 @@ class Run:
             self._watch(0.0)  # The last launch uses the table, even if it has nothing left to do.
         else:
             outcome, self._executable = self._flow.outcome(executable.table), None
-            self._processor.graphs.give_back(executable)
+            self._runner.graphs.give_back(executable)
             self._finish(outcome)
 
     def _fail(self, error: Exception) -> None:
@@ -164,5 +185,5 @@ class Run:
             self._finish(refusal)
 
     def _finish(self, result: Outcome | Exception) -> None:
-        self._processor.runs.discard(self)
+        self._runner.running.discard(self)
         self._done(result)

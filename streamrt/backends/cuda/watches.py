@@ -3,17 +3,16 @@
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from streamrt._model.errors import DeviceLostError, OutOfMemoryError, StreamrtError
 from streamrt._support.threads import Workers
 from streamrt.backends.cuda import driver
+from streamrt.backends.cuda.contexts import Context
 from streamrt.backends.cuda.driver import DriverError, Handle, call, cu
+from streamrt.backends.cuda.events import Events
 from streamrt.backends.cuda.foreign import check_context
+from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.protocol import LEGACY_STREAM, UNKNOWN_STREAM, Callback
-
-if TYPE_CHECKING:
-    from streamrt.backends.cuda.processor import CudaProcessor
 
 _RETRY = 0.1
 
@@ -21,8 +20,10 @@ _RETRY = 0.1
 class _Watch:
     """One wait, which the poller takes for a queue with a single ticket."""
 
-    def __init__(self, processor: "CudaProcessor") -> None:
-        self._processor = processor
+    def __init__(self, context: Context, events: Events, poller: Poller) -> None:
+        self._context = context
+        self._events = events
+        self._poller = poller
         self._event: Handle | None = None  # one of ours, which the wait has recorded
         self._over = False
         self._cancelled = False
@@ -33,24 +34,22 @@ class _Watch:
         raise NotImplementedError
 
     def _record(self, stream: int) -> int:
-        check_context(self._processor, stream)
-        events = self._processor.events
+        check_context(self._context, stream)
         _refuse_capturing(stream)
-        event = events.record(stream, timed=False)
+        event = self._events.record(stream, timed=False)
         try:
             _refuse_capturing(stream)  # Another thread may have begun one, which a query would end.
         except BaseException:
-            events.retire(event, None)
+            self._events.retire(event, None)
             raise
         self._event = event
         return 1
 
     def start(self, callback: Callback) -> None:
-        self._processor.poller.watch(self, 1, callback)
+        self._poller.watch(self, 1, callback)
 
     def look(self, ticket: int, /) -> bool:
-        context = self._processor.context
-        return context.family.lost or bool(context.attempt(self._look))
+        return self._context.family.lost or bool(self._context.attempt(self._look))
 
     def _look(self) -> int:
         try:
@@ -60,7 +59,7 @@ class _Watch:
         except Exception as error:  # The fault is the other library's, and spares the device.
             self._over, self._error = True, error
         if self._over and self._event is not None:
-            self._processor.events.retire(self._event, None)
+            self._events.retire(self._event, None)
             self._event = None
         return 1
 
@@ -91,8 +90,10 @@ def _is_pending(event: Handle) -> bool:
 class EventWatch(_Watch):
     """A wait for a foreign event. Its handle is read afresh for each look, in case it closes."""
 
-    def __init__(self, processor: "CudaProcessor", event: Callable[[], int]) -> None:
-        super().__init__(processor)
+    def __init__(
+        self, context: Context, events: Events, poller: Poller, event: Callable[[], int]
+    ) -> None:
+        super().__init__(context, events, poller)
         self._read_handle = event
 
     def _pending(self) -> bool:
@@ -107,9 +108,9 @@ class StreamWatch(_Watch):
     If the driver is busy, nothing is recorded: the wait ends with False when it is free again.
     """
 
-    def __init__(self, processor: "CudaProcessor", stream: int) -> None:
-        super().__init__(processor)
-        self._recorded = bool(processor.context.attempt(self._record, stream))
+    def __init__(self, context: Context, events: Events, poller: Poller, stream: int) -> None:
+        super().__init__(context, events, poller)
+        self._recorded = bool(context.attempt(self._record, stream))
 
     def _pending(self) -> bool:
         return self._event is not None and _is_pending(self._event)
@@ -138,8 +139,10 @@ class Consumers:
     still running, or belong to another thread, so for those the whole context is waited for.
     """
 
-    def __init__(self, processor: "CudaProcessor") -> None:
-        self._processor = processor
+    def __init__(self, context: Context, events: Events, poller: Poller) -> None:
+        self._context = context
+        self._events = events
+        self._poller = poller
         self._worker = Workers("consumers", 1)
         self._lock = threading.Lock()
         self._waiting: list[Callback] = []
@@ -147,7 +150,7 @@ class Consumers:
     def after(self, stream: int, callback: Callback) -> None:
         """Call back once."""
         if stream == LEGACY_STREAM:
-            _LegacyWatch(self._processor).start(callback)
+            _LegacyWatch(self._context, self._events, self._poller).start(callback)
             return
         with self._lock:
             self._waiting.append(callback)
@@ -158,7 +161,7 @@ class Consumers:
         with self._lock:
             callbacks, self._waiting = self._waiting, []
         try:
-            with self._processor.context.current():
+            with self._context.current():
                 call(cu.cuCtxSynchronize)
         except DriverError:
             # Somebody is capturing a graph. Without an answer, the memory has to stay.
