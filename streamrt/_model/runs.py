@@ -1,4 +1,4 @@
-"""Any set of bytes, for when a layout cannot describe it."""
+"""Sorted ranges of bytes, in which a `ByteSet` keeps what it lists."""
 
 from typing import Self
 
@@ -9,7 +9,7 @@ from streamrt._model.extent import Extent
 
 
 class Runs:
-    """Any set of bytes, as sorted disjoint ranges. The cost is per range, not per byte."""
+    """Sorted disjoint ranges, which never change. The cost is per range, not per byte."""
 
     __slots__ = ("ends", "starts")
 
@@ -18,8 +18,15 @@ class Runs:
         self.ends = ends
 
     @classmethod
+    def between(cls, start: int, end: int) -> Self:
+        """Return one range."""
+        return cls(np.array([start], np.int64), np.array([end], np.int64))
+
+    @classmethod
     def of(cls, extent: Extent, near: "Runs | None" = None) -> Self:
         """Return the bytes of an extent that is not empty: all, or at least those in `near`."""
+        if extent.layout.dense:
+            return cls.between(extent.start, extent.end)
         length, axes = extent.ranges()
         starts = np.array([extent.start], np.int64)
         for depth, (step, count) in enumerate(axes):
@@ -40,6 +47,11 @@ class Runs:
         apart = starts[1:] > starts[:-1] + length
         edge = np.ones(min(len(starts), 1), bool)
         return cls(starts[np.r_[edge, apart]], starts[np.r_[apart, edge]] + length)
+
+    def after(self, address: int) -> tuple[int, int] | None:
+        """Return the start and the end of the first range that reaches past an address."""
+        first = self.ends.searchsorted(address, side="right")
+        return (self.starts[first], self.ends[first]) if first < len(self.ends) else None
 
     def __bool__(self) -> bool:
         return len(self.starts) > 0

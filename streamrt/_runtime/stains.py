@@ -7,8 +7,8 @@ depends on has either succeeded or failed.
 from collections.abc import Iterable
 
 from streamrt._model.atlas import Atlas
+from streamrt._model.byteset import ByteSet
 from streamrt._model.extent import Extent
-from streamrt._model.remainder import Remainder
 from streamrt._runtime.failure import Failure
 from streamrt._runtime.regions import Region
 
@@ -21,7 +21,7 @@ class Stain(Extent):
     def __init__(self, region: Region, failure: Failure) -> None:
         super().__init__(region.address, region.layout)
         self.failure = failure
-        self.left: Remainder | None = None
+        self.left: ByteSet | None = None
 
 
 def spoiler(*regions: Region) -> Failure | None:
@@ -56,7 +56,7 @@ def cleanse(regions: Iterable[Region]) -> None:
             for stain in stains.overlapping(region):
                 if not region.covers(stain):
                     if stain.left is None:
-                        stain.left = Remainder(stain)
+                        stain.left = ByteSet.of(stain)
                     stain.left.remove(region)
                     if stain.left:
                         continue

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from streamrt._model.atlas import Atlas
+from streamrt._model.byteset import ByteSet
 from streamrt._model.dtypes import resolve
 from streamrt._model.extent import Extent
 from streamrt._model.layout import contiguous, strided
-from streamrt._model.remainder import Remainder
 from streamrt._model.runs import Runs
 
 INT16 = resolve("int16")
@@ -81,8 +81,8 @@ def test_views_match_numpy(data):
 @MANY
 @given(extents(), st.lists(extents(), max_size=4), extents(), st.sampled_from([1, 3, 100]))
 def test_a_remainder_is_exact_whether_or_not_it_lists_its_ranges(whole, taken, probe, many):
-    with mock.patch("streamrt._model.remainder._MANY_RUNS", many):
-        remainder, left = Remainder(whole), byte_set(whole)
+    with mock.patch("streamrt._model.byteset._MANY_RUNS", many):
+        remainder, left = ByteSet.of(whole), byte_set(whole)
         for extent in taken:
             remainder.remove(extent)
             left -= byte_set(extent)
@@ -90,9 +90,47 @@ def test_a_remainder_is_exact_whether_or_not_it_lists_its_ranges(whole, taken, p
         assert remainder.meets(probe) == bool(left & byte_set(probe))
 
 
+@MANY
+@given(
+    st.none() | extents(),
+    st.lists(st.tuples(st.sampled_from(["add", "remove", "remove", "ask"]), extents()), max_size=6),
+    extents(),
+    st.sampled_from([1, 3, 100]),
+)
+def test_a_byte_set_is_exact_when_listing_and_patterns_mix(whole, steps, probe, many):
+    with mock.patch("streamrt._model.byteset._MANY_RUNS", many):
+        steps = [*steps, ("ask", probe)]
+        if whole is None:
+            found, expected = ByteSet.everything(), set().union(*(byte_set(e) for _, e in steps))
+        else:
+            found, expected = ByteSet.of(whole), byte_set(whole)
+        for verb, extent in steps:
+            these = byte_set(extent)
+            if verb == "ask":
+                assert found.meets(extent) == bool(expected & these)
+                assert found.covers(extent) == (these <= expected)
+                runs = found.intersection(extent)
+                assert (as_set(runs) if runs else set()) == expected & these
+            else:
+                getattr(found, verb)(extent)
+                expected = expected | these if verb == "add" else expected - these
+
+
+def test_a_byte_set_lists_each_pattern_at_most_once():
+    columns = [Extent(2 * each, strided(INT16, (5000,), (8,))) for each in range(4)]
+    unwritten = ByteSet.everything()
+    with mock.patch.object(Runs, "of", wraps=Runs.of) as listing:
+        assert unwritten.covers(columns[0])
+        for _ in range(3):
+            for column in columns:
+                unwritten.remove(column)
+            assert not any(map(unwritten.intersection, columns))
+    assert listing.call_count == len(columns)
+
+
 def test_a_remainder_does_not_list_a_trillion_ranges():
     count = 10**12
-    remainder = Remainder(Extent(64, contiguous(INT16, (count, 2))))
+    remainder = ByteSet.of(Extent(64, contiguous(INT16, (count, 2))))
     remainder.remove(Extent(64, strided(INT16, (count,), (4,))))
     remainder.remove(Extent(66, strided(INT16, (count - 1,), (4,))))
     assert not remainder.meets(Extent(64, contiguous(INT16, (2 * count - 1,))))

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from streamrt._model.atlas import Atlas
+from streamrt._model.byteset import ByteSet
 from streamrt._model.dtypes import UINT8
 from streamrt._model.layout import contiguous
-from streamrt.trace._coverage import Coverage
 from streamrt.trace._format import records as rec
 from streamrt.trace._format.work import View, Work
 
@@ -51,15 +51,15 @@ class Lineage:
         writes = atlas.overlapping(view)
         if len(writes) < 2:
             return [write.command for write in writes]
-        found, hidden = [], Coverage()
+        found, visible = [], ByteSet.everything()
         for write in sorted(writes, key=lambda write: -write.command):
-            showing, wanted = hidden.gaps(write), hidden.gaps(view)
+            showing, wanted = visible.intersection(write), visible.intersection(view)
             if wanted is None:
                 break
             if showing and showing & wanted:
                 found.append(write.command)
             if write.sure:
-                hidden.add(write)
+                visible.remove(write)
         return found
 
     def add(self, command: int, work: Work[View], went_round: bool, also: Iterable[int]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from streamrt._model.byteset import ByteSet
 from streamrt._model.dtypes import FLOATS
 from streamrt._runtime import leases
 from streamrt._runtime.call import Call
@@ -24,7 +25,6 @@ from streamrt._runtime.staging import Mover
 from streamrt._runtime.stains import spoiler
 from streamrt._support.threads import Workers
 from streamrt.backends.protocol import Timestamp
-from streamrt.trace._coverage import Coverage
 from streamrt.trace._format import records as rec
 from streamrt.trace._format.values import Store, digest, nans, unrepeated
 from streamrt.trace._format.work import Work
@@ -34,14 +34,16 @@ from streamrt.trace._recording.describe import has_inexact_or_foreign_part, is_f
 T = TypeVar("T")
 
 
-class Contents(Coverage):
-    """The bytes that commands in the log have written, and that a replay will therefore have."""
+class Contents:
+    """What a replay will have of an allocation: all but the bytes `unwritten` in the log."""
 
-    doubted = False
+    def __init__(self) -> None:
+        self.unwritten = ByteSet.everything()
+        self.doubted = False
 
     def doubt(self) -> None:
-        """Count on none of them, since another library may have had the memory."""
-        super().__init__()
+        """Count on no byte, since another library may have had the memory."""
+        self.unwritten = ByteSet.everything()
         self.doubted = True
 
 
@@ -184,7 +186,7 @@ class Sampler(Timer):
         failure = await super().attempt(job)
         if failure:
             for region in work.writes:
-                self._written[region.allocation].remove(region)
+                self._written[region.allocation].unwritten.add(region)
         else:
             await self._sample_results(values)
             if self._left_nan and given is not None:
@@ -206,8 +208,7 @@ class Sampler(Timer):
                 break
             floats = region.layout.dtype in FLOATS and region.layout.size
             if floats and (found := await self._look(region, nans)) is not None:
-                unwritten = self._written[region.allocation].gaps(region) is not None
-                if not (region.layout.writable and unwritten):
+                if not (region.layout.writable and self._partly_unwritten(region)):
                     return True, {}
                 doubtful[region] = found
         return False, doubtful
@@ -223,7 +224,10 @@ class Sampler(Timer):
     def _lacks(self, region: Region) -> bool:
         if _shared(region):
             return region.layout.size > 0
-        return self._written[region.allocation].gaps(region) is not None
+        return self._partly_unwritten(region)
+
+    def _partly_unwritten(self, region: Region) -> bool:
+        return self._written[region.allocation].unwritten.intersection(region) is not None
 
     async def _sample_results(self, values: rec.Values) -> None:
         work = self._work
@@ -239,7 +243,7 @@ class Sampler(Timer):
             if not region.layout.size or (work.nets and region not in self._wrote):
                 continue
             if not download:
-                self._written[region.allocation].add(region)
+                self._written[region.allocation].unwritten.remove(region)
             if found := await self._look(region, both):
                 values.digests[place], name = found
                 if name:

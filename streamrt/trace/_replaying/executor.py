@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from streamrt._model.byteset import ByteSet
 from streamrt._model.dtypes import UINT8
 from streamrt._model.layout import contiguous
 from streamrt._model.site import caller
@@ -15,7 +16,6 @@ from streamrt._runtime.hostmem import Array
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
 from streamrt._runtime.transfer import Download, Upload
-from streamrt.trace._coverage import Coverage
 from streamrt.trace._format import records as rec
 from streamrt.trace._format.values import unrepeated
 from streamrt.trace._format.work import View, Work
@@ -29,11 +29,11 @@ _BETWEEN_WAITS = 4096
 
 @dataclass
 class Buffer:
-    """An allocation. `known` is what was `written` by commands or loaded from stored values."""
+    """An allocation. `unknown` is what is `unwritten` by commands, and no stored value gave."""
 
     tensor: Tensor
-    written: Coverage = field(default_factory=Coverage)
-    known: Coverage = field(default_factory=Coverage)
+    unwritten: ByteSet = field(default_factory=ByteSet.everything)
+    unknown: ByteSet = field(default_factory=ByteSet.everything)
 
 
 class Machine:
@@ -101,41 +101,43 @@ class Machine:
         self._move(Download(caller(), tensor._region, array), tensor.device)
         return array
 
-    def write(self, view: View, array: Array, spare: Coverage | None = None) -> None:
-        """Fill a region from an array such as `read` gives, but for the bytes in `spare`."""
+    def write(self, view: View, array: Array, only: ByteSet | None = None) -> None:
+        """Fill a region from an array such as `read` gives, or `only` some of its bytes."""
         tensor, layout = self.tensor(view), unrepeated(view.layout)
         if not layout.size:
             return
-        if layout.writable and not (spare and spare.meets(view)):
+        if only is None:
+            only = ByteSet.everything()
+        if layout.writable and only.covers(view):
             self._move(Upload(caller(), tensor._view(0, layout)._region, array), tensor.device)
             return
-        if (gaps := (spare or Coverage()).gaps(view)) is None:
+        if (runs := only.intersection(view)) is None:
             return
         span = View(view.allocation, view.start, contiguous(UINT8, (view.end - view.start,)))
         old = self.read(span)
         new = old.copy()
         np.ndarray(layout.shape, layout.dtype, new, -layout.low, layout.strides)[...] = array
         edges = np.zeros(len(old) + 1, np.int8)
-        edges[gaps.starts - view.start] += 1
-        edges[gaps.ends - view.start] -= 1
+        edges[runs.starts - view.start] += 1
+        edges[runs.ends - view.start] -= 1
         self.write(span, np.where(edges[:-1].cumsum(dtype=np.int8) > 0, new, old))
 
     def lacking(self, views: Iterable[View]) -> View | None:
         """Return a region that is not wholly known."""
-        return next((v for v in views if self.buffers[v.allocation].known.gaps(v)), None)
+        return next((v for v in views if self.buffers[v.allocation].unknown.intersection(v)), None)
 
     def define(self, views: Iterable[View]) -> None:
         """Mark regions as written."""
         for view in views:
-            self.buffers[view.allocation].written.add(view)
-            self.buffers[view.allocation].known.add(view)
+            self.buffers[view.allocation].unwritten.remove(view)
+            self.buffers[view.allocation].unknown.remove(view)
 
     def forget(self, views: Iterable[View]) -> None:
         """Mark regions as holding nothing that the recording had."""
         for view in views:
             self.tensor(view)
-            self.buffers[view.allocation].written.remove(view)
-            self.buffers[view.allocation].known.remove(view)
+            self.buffers[view.allocation].unwritten.add(view)
+            self.buffers[view.allocation].unknown.add(view)
 
     def launch(self, work: Work[View], words: Sequence[int]) -> None:
         """Call the operator of a launch. Raise ValueError or TypeError if it refuses."""

@@ -193,13 +193,13 @@ class Rerun:
             if stored.name_of(array) != name:
                 self._differs(command, f"its stored input {name}.bin has been altered")
             # What the replay has written stays, or another order could not change what is read.
-            suspect = self._first and place in values.shared and buffer.written.meets(view)
+            suspect = self._first and place in values.shared and not buffer.unwritten.covers(view)
             if suspect and stored.digest(machine.read(view)) != stored.digest(array):
                 overwritten.add((command.id, place))
             machine.write(
-                view, array, None if (command.id, place) in overwritten else buffer.written
+                view, array, None if (command.id, place) in overwritten else buffer.unwritten
             )
-            buffer.known.add(view)
+            buffer.unknown.remove(view)
             self._look_for_nans(command, view, array, made_here=False)
 
     def _can_run(self, work: Work[View]) -> bool:
