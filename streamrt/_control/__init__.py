@@ -1,1 +1,5 @@
-"""Captured nets, and the loops and branches over them."""
+"""Captured nets, and the loops and branches over them.
+
+A capture fills a `graph`, `compile` fuses and lowers it, and `execute` has the commands that run
+it. `net`, `flow` and `handle` are the public classes above them.
+"""

@@ -3,8 +3,8 @@
 import operator
 from typing import Literal, TypeAlias, final, get_args
 
-from streamrt._control.compound import devices_of
-from streamrt._control.decisions import BranchCommand, LoopCommand
+from streamrt._control.execute.conditionals import BranchCommand, LoopCommand
+from streamrt._control.graph import Graph, devices_of
 from streamrt._control.handle import Handle, start
 from streamrt._control.net import Net
 from streamrt._model.dtypes import BOOL
@@ -47,26 +47,26 @@ class While:
             max_rounds = min(operator.index(max_rounds), _ENDLESS)
             if max_rounds < 0:
                 raise ValueError(f"max_rounds must be 0 or more, not {max_rounds}")
-        body = _checked_net("loop_net", loop_net)
-        test = _empty_net() if cond_net is None else _checked_net("cond_net", cond_net)
+        body = _graph_of("loop_net", loop_net)
+        test = Graph() if cond_net is None else _graph_of("cond_net", cond_net)
         self._command = command = LoopCommand(caller(), condition, test, body, max_rounds, resolve)
         if max_rounds is None and not any(map(condition._region.overlaps, command.writes)):
             raise ValueError(
                 "neither net writes the condition, so the loop could never end; "
                 "write it with out=, or give max_rounds"
             )
-        if command.obstacle and resolve == "device":
+        if command.host_reason and resolve == "device":
             raise ValueError(
-                f"this loop cannot be resolved on the device, because {command.obstacle}; "
+                f"this loop cannot be resolved on the device, because {command.host_reason}; "
                 "use resolve='auto' or 'host'"
             )
-        if command.obstacle and resolve == "auto":
-            log.debug("a loop will be resolved on the host", because=command.obstacle)
+        if command.host_reason and resolve == "auto":
+            log.debug("a loop will be resolved on the host", because=command.host_reason)
         self._devices = [condition.device, *devices_of([command])]
 
     def launch(self, stream: Stream | None = None) -> Handle[int]:
         """Enqueue the loop as one command. Inside a capture, record it there."""
-        return start(self._command.issued(caller(self._command.site)), self._devices, stream)
+        return start(self._command.for_launch(caller(self._command.site)), self._devices, stream)
 
     async def run(self, stream: Stream | None = None) -> int:
         """Launch the loop, wait for it, and return the number of rounds.
@@ -89,14 +89,14 @@ class If:
 
     def __init__(self, condition: Tensor, then_net: Net, else_net: Net | None = None) -> None:
         _check_condition("If", condition)
-        then = _checked_net("then_net", then_net)
-        otherwise = _empty_net() if else_net is None else _checked_net("else_net", else_net)
+        then = _graph_of("then_net", then_net)
+        otherwise = Graph() if else_net is None else _graph_of("else_net", else_net)
         self._command = BranchCommand(caller(), condition, then, otherwise)
         self._devices = [condition.device, *devices_of([self._command])]
 
     def launch(self, stream: Stream | None = None) -> Handle[None]:
         """Enqueue the branch as one command. Inside a capture, record it there."""
-        return start(self._command.issued(caller(self._command.site)), self._devices, stream)
+        return start(self._command.for_launch(caller(self._command.site)), self._devices, stream)
 
 
 def _check_condition(name: str, condition: Tensor) -> None:
@@ -112,14 +112,8 @@ def _check_condition(name: str, condition: Tensor) -> None:
         )
 
 
-def _checked_net(name: str, net: Net) -> Net:
+def _graph_of(name: str, net: Net) -> Graph:
     if not isinstance(net, Net):
         raise TypeError(f"{name} must be a Net from capture(), not {type(net).__name__}")
-    net._recorded()
-    return net
-
-
-def _empty_net() -> Net:
-    net = Net()
-    net._unusable = None
-    return net
+    net._graph.checked_commands()
+    return net._graph

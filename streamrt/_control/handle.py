@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar, cast, final
 
-from streamrt._control.compound import Compound
+from streamrt._control.execute.compound import Compound
 from streamrt._model.errors import CaptureError, LoopLimitError
 from streamrt._runtime import ambient, submit, waiting
 from streamrt._runtime.device import Device
@@ -27,7 +27,7 @@ class Handle(Generic[T]):
     def __init__(self, job: Job | None, command: Compound) -> None:
         self._launched = job
         self._cancelled = False
-        self._stops_whole = command.stops_whole
+        self._is_loop = command.is_loop
         self._stop_may_spoil = command.stop_may_spoil
 
     @property
@@ -53,7 +53,7 @@ class Handle(Generic[T]):
     def stop(self) -> None:
         """End a loop after its current round. Of a net or a branch, abandon what is left."""
         with lock:
-            if self._stops_whole:
+            if self._is_loop:
                 self._job.stopping.fire()
             else:
                 self._job.abandon()

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamrt as srt
-from streamrt._control.fusion import fuse
+from streamrt._control.compile.fusion import fuse, fused_commands
 from streamrt._model.dtypes import resolve
 from streamrt.testing import hold
 from tests.conformance.reference import sample
@@ -67,17 +67,21 @@ async def test_fused_equals_unfused(device, steps, dtype, shape):
         assert_same(fused, plain)
 
 
+def kernels_of(net):
+    return fused_commands(net._graph, net._graph.version())
+
+
 async def test_a_chain_becomes_one_kernel_that_skips_unseen_temporaries(device):
     x = await srt.upload(np.arange(100, dtype="int32"))
     with srt.capture() as net:
         seen = srt.add(x, 1)
         top = srt.max(srt.multiply(srt.minimum(seen, 50), 2))
     await net.launch().wait()
-    (kernel,) = net._fused(net._version())
+    (kernel,) = kernels_of(net)
     assert kernel.writes == [seen._region, top._region]
     del seen
     await net.launch().wait()
-    assert net._fused(net._version())[0].writes == [top._region]
+    assert kernels_of(net)[0].writes == [top._region]
     assert await top.item() == 100
 
 
@@ -118,7 +122,7 @@ async def test_a_long_net_is_fused_off_the_loop(device, monkeypatch):
         threads.append(threading.current_thread())
         return fuse(*args)
 
-    monkeypatch.setattr("streamrt._control.net.fuse", spy)
+    monkeypatch.setattr("streamrt._control.compile.fusion.fuse", spy)
     await long.launch().wait()
     assert len(threads) == 1
     assert threads[0] is not threading.current_thread()

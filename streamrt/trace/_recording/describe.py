@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from streamrt._control.compound import Compound, Series
-from streamrt._control.decisions import BranchCommand, LoopCommand
-from streamrt._control.net import Net
+from streamrt._control.execute.compound import Compound, GraphLaunch
+from streamrt._control.execute.conditionals import BranchCommand, LoopCommand
+from streamrt._control.graph import Graph
 from streamrt._model.layout import Shape
 from streamrt._model.planning import reduce_spec
 from streamrt._model.specs import Map, Pack, Reduce, Source, Unpack
@@ -28,7 +28,7 @@ _KINDS: dict[type, rec.Kind] = {
     Record: "record",
     Block: "block",
     Batch: "net",
-    Series: "net",
+    GraphLaunch: "net",
     LoopCommand: "while",
     BranchCommand: "if",
 }
@@ -54,18 +54,19 @@ def describe(command: Command) -> Work[Region]:
     if kind == "launch":
         work.plan = TRANSFER
     elif isinstance(command, Compound):
-        work.nets = tuple(map(_members, command.nets))
+        work.nets = tuple(map(_members, command.graphs))
     elif kind == "net":
         work.nets = (Members(map(describe, command.parts())),)
     return work
 
 
-def _members(net: Net) -> Members:
+def _members(graph: Graph) -> Members:
     """Describe a net once, so that it always gives the same object and is written once."""
-    if not (commands := net._recorded()):
+    if not graph.commands:
         return _NO_MEMBERS
-    members: Members = net._description or Members(map(describe, commands))
-    net._description = members
+    members: Members | None = graph.cache.get(Members)
+    if members is None:
+        members = graph.cache[Members] = Members(map(describe, graph.commands))
     return members
 
 

@@ -1,56 +1,59 @@
 """The commands behind While and If, which decide on the device or else on the host."""
 
+import dataclasses
 from functools import partial
 
 import numpy as np
 
-from streamrt._control.compound import Compound, attempt_all, devices_of, edition_of
-from streamrt._control.lowering import Lowered
-from streamrt._control.net import Net
+from streamrt._control.compile.lowering import LoweredProgram
+from streamrt._control.execute.compound import Compound, compiled_graph_of
+from streamrt._control.graph import Graph, devices_of
+from streamrt._control.sequence import attempt_all
 from streamrt._model.errors import LoopLimitError
-from streamrt._model.program import MAX_NESTING, Block, Branch, Loop, Outcome
+from streamrt._model.program import MAX_NESTING, Block, Branch, Loop, Outcome, Program
 from streamrt._model.site import Site, describe
 from streamrt._runtime.command import Launch
 from streamrt._runtime.failure import FailedError, Failure
 from streamrt._runtime.job import Job, breathe
+from streamrt._runtime.signals import Signal
 from streamrt._runtime.staging import Mover
-from streamrt._runtime.stains import spoil, spoiler
+from streamrt._runtime.stains import cleanse, spoil, spoiler
 from streamrt._runtime.tensor import Tensor
 from streamrt._support import log
 from streamrt.backends.protocol import ProgramRefusedError
 
 
-class Decision(Compound):
-    """Two nets and a condition. It is one command: if any part fails, all it writes is spoiled."""
+class Conditional(Compound):
+    """Two graphs and a condition, as one command: if any part fails, all it writes is spoiled."""
 
     def __init__(
-        self, name: str, site: Site, condition: Tensor, nets: tuple[Net, Net], resolve: str
+        self, name: str, site: Site, condition: Tensor, graphs: tuple[Graph, Graph], resolve: str
     ) -> None:
-        super().__init__(name, site, nets, [condition._region])
+        super().__init__(name, site, graphs, [condition._region])
         self.condition = condition
         self.resolve = resolve
-        inner = [member for member in self.members if isinstance(member, Decision)]
+        inner = [member for member in self.members if isinstance(member, Conditional)]
         self.depth: int = 1 + max((member.depth for member in inner), default=0)
         if self.depth > MAX_NESTING:
             raise ValueError(f"While and If nest at most {MAX_NESTING} deep")
-        self.obstacle: str | None = self._find_obstacle()
+        self.host_reason: str | None = self._find_host_reason()
         """Why the device cannot run it alone."""
         self._identity = object()
-        """Shared by the copies that `issued` makes."""
+        """Shared by the copies that `for_launch` makes."""
 
-    def _find_obstacle(self) -> str | None:
+    def _find_host_reason(self) -> str | None:
         if len(devices_of([self])) > 1:
             return "it spans devices"
         for member in self.members:
-            if isinstance(member, Decision):
-                if member.obstacle:
-                    return member.obstacle
+            if isinstance(member, Conditional):
+                if member.host_reason:
+                    return member.host_reason
             elif not isinstance(member, Launch):
                 return f"{member.name} at {describe(member.site)} runs Python"
         return "a loop in it has resolve='host'" if self.resolve == "host" else None
 
     def node(self, first: Block, second: Block) -> Loop | Branch:
-        """Return this command as part of a program, given the blocks of its nets."""
+        """Return this command as part of a program, given the blocks of its graphs."""
         raise NotImplementedError
 
     async def attempt(self, job: Job) -> Failure | None:
@@ -61,18 +64,18 @@ class Decision(Compound):
 
     async def _on_device(self, job: Job, rounds_done: int = 0) -> Outcome | None:
         """Hand the rest over to the device, or return None if the host has to go on."""
-        if self.obstacle:
+        if self.host_reason:
             return None
-        edition = edition_of(job)
-        if self._identity not in edition.lowered:
-            lower = partial(Lowered, self, await edition.commands())
-            edition.lowered[self._identity] = await edition.work_out(lower)
-        lowered = edition.lowered[self._identity]
+        compiled = compiled_graph_of(job)
+        if self._identity not in compiled.lowered:
+            lower = partial(LoweredProgram, self, await compiled.commands())
+            compiled.lowered[self._identity] = await compiled.run_pass(lower)
+        lowered = compiled.lowered[self._identity]
         # Only the host can tell whether the path taken really reads the spoiled memory.
         if lowered.refused or spoiler(*lowered.inputs):
             return None
         try:
-            outcome = await lowered.run(job, self, rounds_done)
+            outcome = await self._run_program(job, lowered, rounds_done)
         except ProgramRefusedError as error:
             if self.resolve == "device":
                 raise
@@ -89,12 +92,51 @@ class Decision(Compound):
             raise self._cut_short(job)
         return outcome
 
-    async def _run_net(self, job: Job, net: Net) -> None:
-        commands = await edition_of(job).commands()
-        if failure := await attempt_all(job, commands[net], keep_going=False):
+    async def _run_program(self, job: Job, lowered: LoweredProgram, rounds_done: int) -> Outcome:
+        """Run the program to its end. A loop has had `rounds_done` rounds on the host."""
+        if (program := lowered.program) is None:
+            for plan in lowered.plans:
+                if not await plan.loaded(job.stopping):
+                    job.check(self)
+                    if self.is_loop:
+                        return Outcome("stopped", (0, 0))
+            program = await lowered.build(self)
+        if rounds_done and isinstance(loop := program.root, Loop) and loop.max_rounds:
+            rest = dataclasses.replace(loop, max_rounds=loop.max_rounds - rounds_done)
+            program = Program(rest, program.blocks)
+
+        device = self.condition._region.device
+        lane, ended = await job.on(device), Signal()
+        results: list[Outcome | Exception] = []
+
+        def done(result: Outcome | Exception) -> None:
+            results.append(result)
+            ended.fire()
+
+        stop = lane.queue.run(program, done).stop
+        job.stopping.subscribe(stop)
+        await ended
+        job.stopping.unsubscribe(stop)
+        device._check()
+        if isinstance(outcome := results.pop(), Exception):
+            raise outcome
+        for regions, entries in zip(lowered.writes, outcome.entries, strict=True):
+            if entries:
+                cleanse(regions)
+                if job.watch:
+                    job.watch.wrote(regions)
+        if job.watch:
+            for body in lowered.loop_bodies:
+                outermost = body == lowered.ROOT_BODY and job.command is self
+                job.watch.looped(outcome.entries[body], outermost)
+        return outcome
+
+    async def _run_graph(self, job: Job, graph: Graph) -> None:
+        commands = await compiled_graph_of(job).commands()
+        if failure := await attempt_all(job, commands[graph], keep_going=False):
             raise FailedError(failure)
 
-    async def _holds(self, job: Job) -> bool:
+    async def _read_condition(self, job: Job) -> bool:
         region = self.condition._region
         if failure := spoiler(region):
             raise FailedError(failure)
@@ -116,17 +158,17 @@ class Decision(Compound):
         return FailedError(Failure(self.name, self.site, what))
 
 
-class LoopCommand(Decision):
+class LoopCommand(Conditional):
     """Rounds of `test`, a look at the condition, and `body`."""
 
-    stops_whole = True
+    is_loop = True
 
     def __init__(
         self,
         site: Site,
         condition: Tensor,
-        test: Net,
-        body: Net,
+        test: Graph,
+        body: Graph,
         max_rounds: int | None,
         resolve: str,
     ) -> None:
@@ -150,16 +192,18 @@ class LoopCommand(Decision):
 
     async def _rounds(self, job: Job) -> tuple[int, bool]:
         rounds = 0
-        test, body = self.nets
+        test, body = self.graphs
         while not job.stopping.fired:
             if outcome := await self._on_device(job, rounds):
-                return rounds + outcome.entries[Lowered.ROOT_BODY], outcome.ending == "stopped"
-            await self._run_net(job, test)
-            if not await self._holds(job):
+                return rounds + outcome.entries[
+                    LoweredProgram.ROOT_BODY
+                ], outcome.ending == "stopped"
+            await self._run_graph(job, test)
+            if not await self._read_condition(job):
                 return rounds, False
             if rounds == self.max_rounds:
                 raise self._limit_error(self.max_rounds)
-            await self._run_net(job, body)
+            await self._run_graph(job, body)
             rounds += 1
             if job.watch:
                 job.watch.looped(1, job.command is self)
@@ -168,10 +212,10 @@ class LoopCommand(Decision):
         return rounds, True
 
 
-class BranchCommand(Decision):
-    """A look at the condition, and one of two nets."""
+class BranchCommand(Conditional):
+    """A look at the condition, and one of two graphs."""
 
-    def __init__(self, site: Site, condition: Tensor, then: Net, otherwise: Net) -> None:
+    def __init__(self, site: Site, condition: Tensor, then: Graph, otherwise: Graph) -> None:
         super().__init__("if", site, condition, (then, otherwise), "auto")
 
     def node(self, first: Block, second: Block) -> Branch:
@@ -179,7 +223,7 @@ class BranchCommand(Decision):
         return Branch(self.condition._region.address, first, second)
 
     async def perform(self, job: Job) -> None:
-        """Run the net that the condition chooses."""
+        """Run the graph that the condition chooses."""
         if not await self._on_device(job):
-            chosen = self.nets[0 if await self._holds(job) else 1]
-            await self._run_net(job, chosen)
+            chosen = self.graphs[0 if await self._read_condition(job) else 1]
+            await self._run_graph(job, chosen)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from collections.abc import Set as AbstractSet
 from typing import TypeAlias
 
-from streamrt._control.compound import attempt_all
+from streamrt._control.graph import Graph
+from streamrt._control.sequence import attempt_all
 from streamrt._model.dtypes import DType, is_float
 from streamrt._model.layout import Shape
 from streamrt._model.planning import map_spec
@@ -26,7 +27,7 @@ _Value: TypeAlias = int
 """Inputs count down from -1 and steps up from 0, since the number of inputs is not yet known."""
 
 
-class Fused(Launch):
+class FusedLaunch(Launch):
     """One kernel in place of several `members`."""
 
     members: Sequence[Launch]
@@ -38,21 +39,31 @@ class Fused(Launch):
         return await super().attempt(job)
 
 
-def fuse(commands: Sequence[Command], unseen: AbstractSet[Allocation]) -> list[Command]:
-    """Return commands with the same effect on all memory but the `unseen` allocations."""
+def fused_commands(graph: Graph, version: int) -> Sequence[Command]:
+    """Return a graph's commands fused, without the writes that were unobservable at a version."""
+    commands: Sequence[Command]
+    known, commands = graph.cache.get(FusedLaunch, (None, ()))
+    if known != version:
+        commands = fuse(graph.commands, set(graph.unobservable[:version]))
+        graph.cache[FusedLaunch] = version, commands
+    return commands
+
+
+def fuse(commands: Sequence[Command], unobservable: AbstractSet[Allocation]) -> list[Command]:
+    """Return commands with the same effect on all memory but the `unobservable` allocations."""
     uses = _uses(commands)
     fused: list[Command] = []
-    chain: _Chain | None = None
+    group: _FusionGroup | None = None
     for command in commands:
         shape = _fusable_shape(command)
-        if chain and isinstance(command, Launch) and shape == chain.shape and chain.add(command):
+        if group and isinstance(command, Launch) and shape == group.shape and group.add(command):
             continue
-        fused += chain.finish(unseen, uses) if chain else []
-        chain = None if shape is None else _Chain(shape)
-        if not (chain and isinstance(command, Launch) and chain.add(command)):
-            chain = None
+        fused += group.finish(unobservable, uses) if group else []
+        group = None if shape is None else _FusionGroup(shape)
+        if not (group and isinstance(command, Launch) and group.add(command)):
+            group = None
             fused.append(command)
-    return [*fused, *(chain.finish(unseen, uses) if chain else [])]
+    return [*fused, *(group.finish(unobservable, uses) if group else [])]
 
 
 def _uses(commands: Sequence[Command]) -> Counter[Allocation]:
@@ -76,7 +87,7 @@ def _same(a: Region, b: Region) -> bool:
     return a.same(b) and a.layout.dtype is b.layout.dtype
 
 
-class _Chain:
+class _FusionGroup:
     """Launches that can run as one, and the expression that they add up to."""
 
     def __init__(self, shape: Shape) -> None:
@@ -151,13 +162,15 @@ class _Chain:
         self._inputs.append(source)
         return -len(self._inputs)
 
-    def finish(self, unseen: AbstractSet[Allocation], uses: Counter[Allocation]) -> list[Launch]:
-        """Return the launches that stand for the chain."""
-        # A store is needed unless the memory is unseen, used nowhere else, and never loaded here,
-        # which would be last round's value.
+    def finish(
+        self, unobservable: AbstractSet[Allocation], uses: Counter[Allocation]
+    ) -> list[Launch]:
+        """Return the launches that stand for the group."""
+        # A store is needed unless the memory is unobservable, used nowhere else, and never loaded
+        # here, which would be last round's value.
         local, loaded = _uses(self._members), {region.allocation for region in self._loads}
-        spare = {a for a in local if a in unseen and a not in loaded and local[a] == uses[a]}
-        stores = {r: value for r, value in self._stores.items() if r.allocation not in spare}
+        dead = {a for a in local if a in unobservable and a not in loaded and local[a] == uses[a]}
+        stores = {r: value for r, value in self._stores.items() if r.allocation not in dead}
         if len(self._members) == 1 or not (stores or self._folds):
             return self._members
 
@@ -178,6 +191,6 @@ class _Chain:
         words += [region.address for region in writes]
         first = self._members[0]
         plan = Plan("+".join(member.name for member in self._members), first.plan.device, spec)
-        fused = Fused(plan, words, self._loads, writes, first.site)
+        fused = FusedLaunch(plan, words, self._loads, writes, first.site)
         fused.members = self._members
         return [fused]

@@ -1,0 +1,1 @@
+"""The commands that run compiled graphs on a stream."""
