@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from streamrt.trace._checking.checker import CheckReport
+from streamrt.trace._checking.report import CheckReport
 from streamrt.trace._drawing.summary import Leg, StreamUse, Summary
 from streamrt.trace._reading.loaded import Failed, Mention
 from streamrt.trace._reading.text import counted, duration, printable

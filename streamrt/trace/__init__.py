@@ -3,7 +3,8 @@
 Reading a trace never runs code from it. A damaged one raises `FormatError`.
 """
 
-from streamrt.trace._checking.checker import CheckReport, check
+from streamrt.trace._checking.checker import check
+from streamrt.trace._checking.report import CheckReport
 from streamrt.trace._drawing.exporter import export
 from streamrt.trace._drawing.summary import Summary, show
 from streamrt.trace._recording.recorder import record

@@ -16,12 +16,12 @@ from streamrt._support import log
 from streamrt._support.files import atomic_write
 from streamrt.trace._format import records as rec
 from streamrt.trace._format import values as stored
-from streamrt.trace._reading.happens_before import Order
+from streamrt.trace._format.paths import PathLike, clear_values, folder_of, refuse_existing
+from streamrt.trace._reading.happens_before import HappensBefore
 from streamrt.trace._reading.lineage import Lineage
 from streamrt.trace._reading.problems import problems
-from streamrt.trace._reading.reader import PathLike, Progress, Reader, share
+from streamrt.trace._reading.reader import Progress, Reader, share
 from streamrt.trace._reading.text import printable
-from streamrt.trace._recording.logfile import clear_values, refuse_existing
 
 _Frontier: TypeAlias = dict[int, int]
 """For each stream, its last command in the slice that comes before some point."""
@@ -43,7 +43,7 @@ def slice(  # noqa: A001
     output = Path(output)
     if not where:
         raise ValueError("say which commands to keep, as in request_id=42")
-    folder, source = stored.folder_of(output), stored.folder_of(Path(path))
+    folder, source = folder_of(output), folder_of(Path(path))
     if Path(path).exists() and not Path(path).is_file():
         raise ValueError(f"{path} can be read only once; save the trace to a file to slice it")
     if folder.resolve() == source.resolve() or (output.exists() and output.samefile(path)):
@@ -68,12 +68,12 @@ def slice(  # noqa: A001
         why = f"no command of {path} has {wanted}; its keys are: {known}"
         raise ValueError(printable(". ".join([why, *_gaps(reader)])))
 
-    cutter = _Cutter(Reader(path, share(progress, 0.7, 1)), contexts, kept)
+    slicer = _Slicer(Reader(path, share(progress, 0.7, 1)), contexts, kept)
     with atomic_write(output) as file:
-        for record in cutter:
+        for record in slicer:
             file.write(rec.encode_lines([record]))
         clear_values(output)
-        _copy_values(cutter.values, source, folder)
+        _copy_values(slicer.values, source, folder)
     for gap in _gaps(reader):
         log.warning("the slice may lack some of the request's commands", reason=gap)
     return len(kept)
@@ -146,7 +146,7 @@ def _select(reader: Reader, contexts: set[int], went_round: set[int]) -> set[int
     return lineage.closure(roots)
 
 
-class _Cutter:
+class _Slicer:
     """Yields the records of the slice, each after the definitions that it needs."""
 
     def __init__(self, reader: Reader, contexts: set[int], kept: set[int]) -> None:
@@ -155,13 +155,13 @@ class _Cutter:
         self._contexts = contexts
         self._kept = kept
         self._defined: set[tuple[type, int]] = set()
-        self._order = Order()
+        self._order = HappensBefore()
         self._frontiers: dict[int, tuple[list[int], list[_Frontier]]] = {}
         self._origins: dict[int, tuple[int, int]] = {}
         self._seen: _Frontier = {}
         self._waits: set[int] = set()
 
-    def __iter__(self) -> Iterator[rec.Line]:
+    def __iter__(self) -> Iterator[rec.AnyRecord]:
         for record in self._reader:
             match record:
                 case rec.Command():
@@ -202,7 +202,7 @@ class _Cutter:
         place = bisect_right(changes, command)
         return frontiers[place - 1] if place else {}
 
-    def _command(self, command: rec.Command) -> Iterator[rec.Line]:
+    def _command(self, command: rec.Command) -> Iterator[rec.AnyRecord]:
         before = frontier = self._frontier(command.stream, command.id)
         for source in command.waits + command.added:
             other = self._frontier(self._order.stream_of(source), source)
@@ -222,7 +222,7 @@ class _Cutter:
             changes.append(command.id)
             frontiers.append(frontier)
 
-    def _sync(self, sync: rec.Sync) -> Iterator[rec.Line]:
+    def _sync(self, sync: rec.Sync) -> Iterator[rec.AnyRecord]:
         for stream, last in self._frontier(self._order.stream_of(sync.on), sync.on).items():
             if last > self._seen.get(stream, 0):
                 if not sync.added:
@@ -232,16 +232,18 @@ class _Cutter:
                 record = rec.Sync(last, sync.timestamp, site, context, sync.added)
                 yield from (*self._origin(record), record)
 
-    def _define(self, record: Any) -> Iterator[rec.Line]:
+    def _define(self, record: Any) -> Iterator[rec.AnyRecord]:
         if (type(record), record.id) not in self._defined:
             self._defined.add((type(record), record.id))
             yield record
 
-    def _origin(self, record: rec.Command | rec.Sync | rec.Wait | rec.Read) -> Iterator[rec.Line]:
+    def _origin(
+        self, record: rec.Command | rec.Sync | rec.Wait | rec.Read
+    ) -> Iterator[rec.AnyRecord]:
         yield from self._define(self._reader.sites[record.site])
         yield from self._define(self._reader.contexts[record.context])
 
-    def _region(self, ref: rec.Ref) -> Iterator[rec.Line]:
+    def _region(self, ref: rec.Ref) -> Iterator[rec.AnyRecord]:
         reader = self._reader
         allocation = reader.allocations[ref[0]]
         for each in (
@@ -251,7 +253,7 @@ class _Cutter:
         ):
             yield from self._define(each)
 
-    def _step(self, step: rec.Step | rec.Command) -> Iterator[rec.Line]:
+    def _step(self, step: rec.Step | rec.Command) -> Iterator[rec.AnyRecord]:
         reader = self._reader
         yield from self._define(reader.sites[step.site])
         for ref in step.reads + step.writes:

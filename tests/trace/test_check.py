@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import streamrt as srt
-from streamrt.trace._reading.happens_before import Order
+from streamrt.trace._reading.happens_before import HappensBefore
 from tests.trace.tools import here, lines, recorded, rewrite
 
 STREAMS, EVENTS = 4, 3
@@ -117,7 +117,7 @@ def test_automatic_streams_never_race(device, log, program):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_long_chains_of_waits_are_followed(seed):
-    rng, order = random.Random(seed), Order()
+    rng, order = random.Random(seed), HappensBefore()
     streams, pasts, tails = {}, {}, {}
     for command in range(1, 1500):
         stream = streams[command] = rng.randint(1, [5, 40, 400][seed % 3])

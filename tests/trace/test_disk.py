@@ -89,12 +89,12 @@ def test_a_stalled_disk_stops_the_recording(log, monkeypatch):
 def test_a_busy_event_loop_gives_way_to_the_writer(run, log, monkeypatch):
     """The writer is starved outright: it gets a turn only while the producer pauses."""
     asked, served, ended = threading.Semaphore(0), threading.Semaphore(0), threading.Event()
-    write = recorder.Scribe.write
+    write = recorder.TraceWriter.write
 
-    def write_in_turn(scribe, notes):
+    def write_in_turn(writer, notes):
         if not ended.is_set():
             asked.acquire()
-        write(scribe, notes)
+        write(writer, notes)
         served.release()
 
     def pause(_):
@@ -108,7 +108,7 @@ def test_a_busy_event_loop_gives_way_to_the_writer(run, log, monkeypatch):
             await anyio.lowlevel.checkpoint()
         await x.wait()
 
-    monkeypatch.setattr(recorder.Scribe, "write", write_in_turn)
+    monkeypatch.setattr(recorder.TraceWriter, "write", write_in_turn)
     monkeypatch.setattr(recorder, "MAX_NOTES", 400)
     for name, value in {"sleep": pause, "_BEHIND": 100, "_LATEST": 0}.items():
         monkeypatch.setattr(pacing, name, value)

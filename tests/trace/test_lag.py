@@ -5,14 +5,14 @@ from unittest import mock
 
 import streamrt as srt
 from streamrt.trace._recording import pacing
-from streamrt.trace._recording.writer import Scribe
+from streamrt.trace._recording.writer import TraceWriter
 
 
 def test_the_writer_wakes_from_a_rest_however_short(monkeypatch):
     monkeypatch.setattr(pacing, "monotonic", lambda: 0.0)
     monkeypatch.setattr(pacing, "_EARLIEST", -1)
     monkeypatch.setattr(pacing, "_LATEST", 1e-9)  # what is left after a long turn
-    pace = pacing.Pace()
+    pace = pacing.Pacer()
 
     def take_turns():
         for _ in range(10_000):
@@ -32,7 +32,7 @@ def test_a_busy_program_pauses_for_a_turn_that_drags_or_is_overdue(monkeypatch):
     clock, pauses = [0.0], []
     monkeypatch.setattr(pacing, "monotonic", lambda: clock[0])
     monkeypatch.setattr(pacing, "sleep", lambda _: pauses.append(clock[0]))
-    pace = pacing.Pace()
+    pace = pacing.Pacer()
 
     def hurry_at(*moments):
         for clock[0] in moments:
@@ -48,12 +48,12 @@ def test_a_busy_program_pauses_for_a_turn_that_drags_or_is_overdue(monkeypatch):
 def test_the_start_of_a_flood_is_in_the_file_before_its_end_is_written_up(tmp_path, monkeypatch):
     log, found = tmp_path / "flood.jsonl", []
 
-    def launch(scribe, stamp, *rest, real=Scribe.launch):
+    def launch(writer, stamp, *rest, real=TraceWriter.launch):
         if stamp.name == "multiply":
             found.append(b'"add"' in log.read_bytes())
-        real(scribe, stamp, *rest)
+        real(writer, stamp, *rest)
 
-    monkeypatch.setattr(Scribe, "launch", launch)
+    monkeypatch.setattr(TraceWriter, "launch", launch)
     for name in "_EARLIEST", "_LATEST", "_LATE", "_BEHIND":  # The whole flood comes to one turn.
         monkeypatch.setattr(pacing, name, 10_000)
     x, stream = srt.zeros(4, device="cpu"), srt.current_stream("cpu")

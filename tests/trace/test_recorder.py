@@ -56,7 +56,7 @@ def test_work_from_before_and_after_does_no_harm(device, log):
 
 
 def test_no_value_is_stored_once_the_recording_has_ended(tmp_path):
-    store = recorder.Store(tmp_path / "run.values")
+    store = recorder.ValueStore(tmp_path / "run.values")
     store.closed = True
     store.put(np.arange(3))
     assert list((tmp_path / "run.values").iterdir()) == []

@@ -1,73 +1,22 @@
 """Finding races by happens-before over regions, in one pass and whatever the timing was."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.layout import Layout
+from streamrt.trace._checking.report import CheckReport, Race, UnrecordedWait
 from streamrt.trace._format import records as rec
+from streamrt.trace._format.paths import PathLike
 from streamrt.trace._format.work import View
-from streamrt.trace._reading.happens_before import Horizon, Order
+from streamrt.trace._reading.happens_before import HappensBefore, HostClock
 from streamrt.trace._reading.loaded import Mention, mention
-from streamrt.trace._reading.problems import Problem, problems
-from streamrt.trace._reading.reader import PathLike, Progress, Reader
+from streamrt.trace._reading.problems import problems
+from streamrt.trace._reading.reader import Progress, Reader
 
 MAX_FINDINGS = 10_000
 
 _FEW_REGIONS = 256
-
-Access: TypeAlias = Literal["reads", "writes"]
-
-
-@dataclass
-class Race:
-    """Two source lines that touch the same memory in no order, and the first commands to do so.
-
-    `count` is how many commands from the second line race with one from the first.
-    """
-
-    first: Mention
-    first_access: Access
-    second: Mention
-    second_access: Access
-    memory: str
-    fix: str
-    count: int = 1
-
-
-@dataclass
-class UnrecordedWait:
-    """A wait for an event that had not been recorded. `stream` is None for a wait on the host."""
-
-    source: str
-    stream: str | None
-    task: str
-    count: int = 1
-
-
-@dataclass(frozen=True)
-class CheckReport:
-    """What `check` found. It is `complete` unless it stopped listing at 10,000 races.
-
-    `closed` is false if the recording was killed or cut, and `capped` true if its start is gone.
-    A `sliced` trace has no races with other requests.
-    """
-
-    commands: int
-    races: list[Race]
-    unrecorded: list[UnrecordedWait]
-    unfinished: int
-    closed: bool
-    capped: bool
-    complete: bool
-    sliced: bool
-    problems: list[Problem]
-
-    @property
-    def clean(self) -> bool:
-        """Whether there is no finding."""
-        return not (self.races or self.unrecorded or self.problems)
 
 
 def check(path: PathLike, *, progress: Progress | None = None) -> CheckReport:
@@ -79,7 +28,7 @@ _Latest: TypeAlias = dict[int, rec.Command]
 """The last command of each stream, the most recent one last."""
 
 
-class _Region(View):
+class _AccessHistory(View):
     """One view's history.
 
     `reads` and `writes` lose a command once a later write that covers it follows it: whatever
@@ -96,7 +45,7 @@ class _Region(View):
         self.past: dict[tuple[int, bool], _Latest] = {}
 
 
-class _Memory:
+class _ShadowMemory:
     """The regions of an allocation, or of all `imported` ones of an address space.
 
     While a single stream owns it, nothing needs to be searched.
@@ -111,12 +60,12 @@ class _Memory:
         self.written = 0
         """The last command to write any of it."""
         self.tidy_at = _FEW_REGIONS
-        self.regions: dict[rec.Ref, _Region] = {}
-        self.live: Atlas[_Region] | None = None
-        self.all: Atlas[_Region] | None = None
+        self.regions: dict[rec.Ref, _AccessHistory] = {}
+        self.live: Atlas[_AccessHistory] | None = None
+        self.all: Atlas[_AccessHistory] | None = None
 
-    def atlas(self) -> Atlas[_Region]:
-        atlas = Atlas[_Region]()
+    def atlas(self) -> Atlas[_AccessHistory]:
+        atlas = Atlas[_AccessHistory]()
         for region in self.regions.values():
             atlas.add(region)
         return atlas
@@ -126,7 +75,7 @@ class _Memory:
         for ref in (self.imported or {}).pop(number, ()):
             self._remove(ref)
 
-    def tidy(self, seen: Horizon) -> None:
+    def tidy(self, seen: HostClock) -> None:
         """Forget the regions whose every command the host has seen finish."""
         for ref, region in list(self.regions.items()):
             commands = (each for latest in region.past.values() for each in latest.values())
@@ -144,10 +93,10 @@ class _Memory:
 class _Checker:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._order = Order()
-        self._forgotten = Horizon(self._order)
-        self._memories: dict[int, _Memory] = {}
-        self._spaces: dict[str, _Memory] = {}
+        self._order = HappensBefore()
+        self._forgotten = HostClock(self._order)
+        self._memories: dict[int, _ShadowMemory] = {}
+        self._spaces: dict[str, _ShadowMemory] = {}
         self._races: dict[tuple[str, str, bool, bool], Race] = {}
         self._counted: set[tuple[str, str, bool, bool]] = set()
         self._unrecorded: dict[str, UnrecordedWait] = {}
@@ -194,11 +143,11 @@ class _Checker:
         found = UnrecordedWait(str(source), stream, task, count=0)
         self._unrecorded.setdefault(found.source, found).count += 1
 
-    def _memory(self, number: int, stream: int) -> _Memory:
+    def _memory(self, number: int, stream: int) -> _ShadowMemory:
         record = self._reader.allocations[number]
         if record.address is None:
-            return _Memory(stream)
-        return self._spaces.setdefault(record.space, _Memory(stream, {}))
+            return _ShadowMemory(stream)
+        return self._spaces.setdefault(record.space, _ShadowMemory(stream, {}))
 
     def _access(self, command: rec.Command, ref: rec.Ref, writing: bool) -> None:
         stream = command.stream
@@ -216,7 +165,7 @@ class _Checker:
             if memory.imported is not None:
                 address += self._reader.allocations[ref[0]].address or 0
                 memory.imported.setdefault(ref[0], []).append(ref)
-            region = memory.regions[ref] = _Region(ref[0], address, layout)
+            region = memory.regions[ref] = _AccessHistory(ref[0], address, layout)
             if memory.all is not None:
                 memory.all.add(region)
         if memory.owner != stream:
@@ -237,7 +186,7 @@ class _Checker:
             past[stream] = command
 
     def _contested(
-        self, command: rec.Command, memory: _Memory, region: _Region, writing: bool
+        self, command: rec.Command, memory: _ShadowMemory, region: _AccessHistory, writing: bool
     ) -> bool:
         """Return whether an access races with any other, and drop the history that it replaces."""
         last = None if writing or memory.raced else region.reads.get(command.stream)
@@ -284,7 +233,7 @@ class _Checker:
         )
 
     def _rivals(
-        self, command: rec.Command, memory: _Memory, region: _Region, writing: bool
+        self, command: rec.Command, memory: _ShadowMemory, region: _AccessHistory, writing: bool
     ) -> Iterator[tuple[rec.Command, bool]]:
         if memory.all is None:
             memory.all = memory.atlas()
@@ -294,7 +243,7 @@ class _Checker:
                     yield rival, wrote
 
     def _list_races(
-        self, command: rec.Command, number: int, region: _Region, writing: bool
+        self, command: rec.Command, number: int, region: _AccessHistory, writing: bool
     ) -> None:
         reader = self._reader
         here = str(reader.sites[command.site])

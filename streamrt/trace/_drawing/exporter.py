@@ -5,7 +5,8 @@ from pathlib import Path
 from streamrt._support.files import atomic_write
 from streamrt.trace._drawing import perfetto, svg
 from streamrt.trace._drawing.timeline import Timeline
-from streamrt.trace._reading.reader import PathLike, Progress
+from streamrt.trace._format.paths import PathLike
+from streamrt.trace._reading.reader import Progress
 
 MAX_EVENTS = 2_000_000
 """Commands in one JSON file, which is then about 400 MB. Browsers open little more."""

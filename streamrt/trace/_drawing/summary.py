@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from streamrt.trace._drawing.timeline import Span, Timeline, Track
+from streamrt.trace._format.paths import PathLike
 from streamrt.trace._reading.loaded import Failed, Mention
 from streamrt.trace._reading.problems import Problem, problems
-from streamrt.trace._reading.reader import PathLike, Progress
+from streamrt.trace._reading.reader import Progress
 
 
 @dataclass(frozen=True)

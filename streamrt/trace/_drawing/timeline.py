@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from streamrt.trace._format import records as rec
-from streamrt.trace._reading.loaded import Recording
-from streamrt.trace._reading.reader import PathLike, Progress
+from streamrt.trace._format.paths import PathLike
+from streamrt.trace._reading.loaded import LoadedTrace
+from streamrt.trace._reading.reader import Progress
 
 _MARKS = {"record", "block"}
 
@@ -40,7 +41,7 @@ class Timeline:
     """Times count from the first enqueue."""
 
     def __init__(self, path: PathLike, progress: Progress | None = None) -> None:
-        trace = self.trace = Recording(path, progress, regions=False)
+        trace = self.trace = LoadedTrace(path, progress, regions=False)
         commands = trace.commands.values()
         fresh = (each.timestamp for each in commands if not each.restated)
         self.origin = min(fresh, default=min((each.timestamp for each in commands), default=0.0))

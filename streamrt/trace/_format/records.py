@@ -264,10 +264,10 @@ class End(Record):
     dropped: tuple[Id, ...] = ()
 
 
-Line: TypeAlias = (
+AnyRecord: TypeAlias = (
     Trace | Stream | Site | Context | Layout | Alloc | Free | Kernel | Plan | Net
     | Command | Done | Sync | Read | Wait | Wake | Lost | Tick | End
 )  # fmt: skip
 
 encode_lines = msgspec.json.Encoder().encode_lines
-decode = msgspec.json.Decoder(Line).decode
+decode = msgspec.json.Decoder(AnyRecord).decode

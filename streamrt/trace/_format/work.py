@@ -39,7 +39,7 @@ class Work(msgspec.Struct, Generic[R], eq=False, dict=True):
     reads: Sequence[R]
     writes: Sequence[R]
     plan: Any = None
-    words: Sequence[int] = ()
+    arguments: Sequence[int] = ()
     nets: "Sequence[Sequence[Work[R]]]" = ()
 
     def leaves(self) -> "Iterator[Work[R]]":
@@ -59,7 +59,7 @@ class Work(msgspec.Struct, Generic[R], eq=False, dict=True):
         if not self.nets:
             return list(self.reads), list(self.writes)
         needs: dict[R, None] = {}
-        sure = _Written[R]()
+        sure = _RegionSet[R]()
         first, *others = self.nets
         if self.kind == "if":
             others.append(first)
@@ -68,12 +68,12 @@ class Work(msgspec.Struct, Generic[R], eq=False, dict=True):
         if self.kind != "net" and not sure.covers(self.reads[0]):
             needs[self.reads[0]] = None
         for net in others:
-            _follow(net, needs, sure, _Written())
+            _follow(net, needs, sure, _RegionSet())
         return list(needs), list(sure)
 
 
 def _follow(
-    net: Sequence[Work[R]], needs: dict[R, None], before: "_Written[R]", written: "_Written[R]"
+    net: Sequence[Work[R]], needs: dict[R, None], before: "_RegionSet[R]", written: "_RegionSet[R]"
 ) -> None:
     for work in net:
         reads, writes = work.flow
@@ -82,7 +82,7 @@ def _follow(
             written.add(region)
 
 
-class _Written(Generic[R]):
+class _RegionSet(Generic[R]):
     def __init__(self) -> None:
         self._regions: dict[Hashable, Atlas[R]] = {}
 

@@ -36,10 +36,10 @@ def _height(stairs: _Stairs | None, command: int) -> int:
     return stairs[1][step - 1] if step else 0
 
 
-class Horizon:
+class HostClock:
     """For each stream, the last command that the host knows to have finished."""
 
-    def __init__(self, order: "Order") -> None:
+    def __init__(self, order: "HappensBefore") -> None:
         self.reached: dict[int, int] = {}
         self._order = order
         self._followed: dict[int, int] = {}
@@ -61,7 +61,7 @@ class Horizon:
                 self._followed[stream] = index
 
 
-class Order:
+class HappensBefore:
     """The order of the commands so far. Ids rise, and stream 0 stands for none."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class Order:
         self.source, self.source_stream = array("q"), array("q")
         self.incoming: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
         """For each stream, the indices of its waits in the four arrays above."""
-        self.seen = Horizon(self)
+        self.seen = HostClock(self)
         self._ids, self._streams = array("q"), array("q")
         self._direct: defaultdict[int, dict[int, _Stairs]] = defaultdict(dict)
         self._last_awaited: dict[int, int] = {}

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamrt.trace._format import records as rec
-from streamrt.trace._reading.reader import PathLike, Progress, Reader
+from streamrt.trace._format.paths import PathLike
+from streamrt.trace._reading.reader import Progress, Reader
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def _placed(values: rec.Values, command: rec.Command) -> rec.Values:
     return values
 
 
-class Recording(Reader):
+class LoadedTrace(Reader):
     """All the commands of a trace, whose results count among their writes.
 
     Without `regions`, they take half the memory.

@@ -14,10 +14,10 @@ from streamrt._model.errors import FormatError
 from streamrt._model.layout import Layout, strided
 from streamrt._model.program import MAX_NESTING
 from streamrt.trace._format import records as rec
+from streamrt.trace._format.paths import PathLike
 from streamrt.trace._format.work import View, Work
 from streamrt.trace._reading.text import printable
 
-PathLike: TypeAlias = str | os.PathLike[str]
 Progress: TypeAlias = Callable[[float], object]
 """Called now and then with the share of the work that is done."""
 
@@ -89,7 +89,7 @@ class Reader:
         """Return whether a command failed, or is a loop that was stopped."""
         return command in self.errors or command in self._stopped
 
-    def __iter__(self) -> Iterator[rec.Line]:
+    def __iter__(self) -> Iterator[rec.AnyRecord]:
         """Yield the records, leaving out what a later part only says again."""
         takers: dict[type, Callable[[Any], object]] = {
             rec.Command: self._command,

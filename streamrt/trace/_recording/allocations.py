@@ -7,15 +7,15 @@ from streamrt._runtime.regions import Allocation, Region
 from streamrt.trace._recording.describe import is_foreign
 
 
-class Ledger:
-    """Enters each allocation's extent in `wholes`, at its first use.
+class AllocationTracker:
+    """Enters each allocation's extent in `extents`, at its first use.
 
     No pool reports the end of an import. So one that has ended is looked for, and reported to
     `freed`, before another takes its addresses.
     """
 
-    def __init__(self, wholes: dict[Allocation, Region], freed: Callable[[Region], None]) -> None:
-        self._wholes = wholes
+    def __init__(self, extents: dict[Allocation, Region], freed: Callable[[Region], None]) -> None:
+        self._extents = extents
         self._freed = freed
         self._imports = Atlas[Region]()
         self._sweep_at = 64
@@ -24,8 +24,8 @@ class Ledger:
         """Note the regions of a command, before the command itself."""
         for region in regions:
             allocation = region.allocation
-            if allocation not in self._wholes:
-                whole = self._wholes[allocation] = allocation.whole or region
+            if allocation not in self._extents:
+                whole = self._extents[allocation] = allocation.whole or region
                 if is_foreign(allocation):
                     self._add_import(whole)
 

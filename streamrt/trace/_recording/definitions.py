@@ -20,7 +20,7 @@ from streamrt._runtime.line import Line, Stamp
 from streamrt._runtime.regions import Allocation, Region
 from streamrt.trace._format import records as rec
 from streamrt.trace._format.work import Work
-from streamrt.trace._recording.describe import Members, is_foreign, plan_record
+from streamrt.trace._recording.describe import NetDescription, is_foreign, plan_record
 from streamrt.trace._recording.source import SourceLines
 
 K = TypeVar("K")
@@ -29,7 +29,7 @@ V = TypeVar("V")
 MAX_TEXT = 4096
 MAX_ITEMS = 256
 
-_Call: TypeAlias = tuple[int, int, int | None]
+_LaunchIds: TypeAlias = tuple[int, int, int | None]
 """The stream, site and plan of a launch."""
 _Operands: TypeAlias = tuple[tuple[rec.Ref, ...], tuple[rec.Ref, ...]]
 """Its reads and writes."""
@@ -68,7 +68,7 @@ def _layout_record(number: int, layout: Layout) -> rec.Layout:
     return rec.Layout(number, layout.dtype.name, layout.shape, layout.strides)
 
 
-class _Table(dict[K, V]):
+class _Memo(dict[K, V]):
     """Fills itself in, so that a key that it knows costs no Python call."""
 
     def __init__(self, make: Callable[[K], V]) -> None:
@@ -79,33 +79,33 @@ class _Table(dict[K, V]):
         return value
 
 
-class Names:
+class Definitions:
     """Appends definitions to `out`. Streams and allocations keep their numbers in every part."""
 
-    def __init__(self, out: list[Any], wholes: dict[Allocation, Region], values: bool) -> None:
+    def __init__(self, out: list[Any], extents: dict[Allocation, Region], values: bool) -> None:
         self.streams: dict[Line, rec.Stream] = {}
         self.allocations: dict[Allocation, rec.Alloc] = {}
         self._out = out
-        self._wholes = wholes
+        self._extents = extents
         self._values = values
         self.root = f"{Path.cwd()}/"
         """What is cut from the front of file names."""
-        self._next = {kind: itertools.count(1).__next__ for kind in rec.Line.__args__}
+        self._next = {kind: itertools.count(1).__next__ for kind in rec.AnyRecord.__args__}
         self._tasks: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
         self._task_numbers = itertools.count(1)
-        self._devices = _Table[Device, str](str)
+        self._devices = _Memo[Device, str](str)
         self._last_context: tuple[object, Context | None, rec.Context | None] = None, None, None
 
         # What the current part has defined.
         self._part = object()
         self._streams: dict[Line, int] = {}
         self._places: dict[Allocation, tuple[int, int]] = {}
-        self._refs = _Table(self._ref)
-        self._launches: dict[object, tuple[_Call, dict[tuple[Region, ...], _Operands]]] = {}
+        self._refs = _Memo(self._ref)
+        self._launches: dict[object, tuple[_LaunchIds, dict[tuple[Region, ...], _Operands]]] = {}
         self._sites: dict[tuple[int, int], tuple[int, SourceLines]] = {}
         self._sources: dict[int, SourceLines] = {}
         self._contexts: dict[tuple[str, str], rec.Context] = {}
-        self._layouts = _Table(self._layout)
+        self._layouts = _Memo(self._layout)
         self._kernels: dict[object, int] = {}
         self._plans: dict[object, tuple[int, tuple[int, ...]]] = {}
         self._caches: list[dict[Any, Any]] = [
@@ -200,7 +200,7 @@ class Names:
 
     def place(self, allocation: Allocation, result_of: int | None = None) -> tuple[int, int]:
         """Define an allocation, and return its number and its first address."""
-        whole = self._wholes[allocation]
+        whole = self._extents[allocation]
         if record := self.allocations.get(allocation):
             self._out.append(_layout_record(record.layout, whole.layout))
         else:
@@ -218,7 +218,7 @@ class Names:
 
     def free(self, allocation: Allocation) -> None:
         """End an allocation."""
-        del self._wholes[allocation]
+        del self._extents[allocation]
         self._places.pop(allocation, None)
         if known := self.allocations.pop(allocation, None):
             self._out.append(rec.Free(known.id))
@@ -235,7 +235,7 @@ class Names:
     def plan(
         self, plan: object, reads: Sequence[Region], writes: Sequence[Region]
     ) -> tuple[int, Sequence[int]]:
-        """Return the number of a plan, and which of its words are scalars."""
+        """Return the number of a plan, and which of its arguments are scalars."""
         if (found := self._plans.get(plan)) is None:
             record = plan_record(self._next[rec.Plan](), plan, reads, writes)
             if self._values and isinstance(spec := getattr(plan, "spec", None), Source):
@@ -254,7 +254,7 @@ class Names:
 
     def launch(
         self, stamp: Stamp, plan: object, regions: tuple[Region, ...], inputs: int
-    ) -> tuple[_Call, _Operands]:
+    ) -> tuple[_LaunchIds, _Operands]:
         """Return the numbers of a launch. A loop repeats its calls, and often their operands."""
         code, offset = stamp.site
         key = stamp.line, id(code), offset, plan
@@ -275,12 +275,12 @@ class Names:
         if work.plan is not None:
             step.plan, scalars = self.plan(work.plan, work.reads, work.writes)
             if self._values:  # a scalar is data too
-                step.scalars = tuple(f"{work.words[place]:x}" for place in scalars)
+                step.scalars = tuple(f"{work.arguments[place]:x}" for place in scalars)
         if work.nets:
-            step.nets = tuple(map(self._net, cast("Sequence[Members]", work.nets)))
+            step.nets = tuple(map(self._net, cast("Sequence[NetDescription]", work.nets)))
         return step
 
-    def _net(self, members: Members) -> int:
+    def _net(self, members: NetDescription) -> int:
         part, number = members.written
         if part is not self._part:
             steps = tuple(map(self.step, members))

@@ -34,14 +34,14 @@ _KINDS: dict[type, rec.Kind] = {
 }
 
 
-class Members(list[Work[Region]]):
+class NetDescription(list[Work[Region]]):
     """A net's description. It carries its own number, so that no table outlives the net."""
 
     written: tuple[object, int] = None, 0
     """The part of a log that last defined it, and its number there."""
 
 
-_NO_MEMBERS = Members()
+_NO_MEMBERS = NetDescription()
 
 
 def describe(command: Command) -> Work[Region]:
@@ -56,17 +56,17 @@ def describe(command: Command) -> Work[Region]:
     elif isinstance(command, Compound):
         work.nets = tuple(map(_members, command.graphs))
     elif kind == "net":
-        work.nets = (Members(map(describe, command.parts())),)
+        work.nets = (NetDescription(map(describe, command.parts())),)
     return work
 
 
-def _members(graph: Graph) -> Members:
+def _members(graph: Graph) -> NetDescription:
     """Describe a net once, so that it always gives the same object and is written once."""
     if not graph.commands:
         return _NO_MEMBERS
-    members: Members | None = graph.cache.get(Members)
+    members: NetDescription | None = graph.cache.get(NetDescription)
     if members is None:
-        members = graph.cache[Members] = Members(map(describe, graph.commands))
+        members = graph.cache[NetDescription] = NetDescription(map(describe, graph.commands))
     return members
 
 

@@ -10,36 +10,12 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from streamrt.trace._format.values import folder_of, is_value
+from streamrt.trace._format.paths import clear_values, refuse_existing
 
 MIN_BYTES = 256 << 10
 
 _SLACK = 24 << 10
 """Room for the records by which a part overruns before anyone looks."""
-
-
-def _values_of(path: Path) -> list[Path]:
-    folder = folder_of(path)
-    return [each for each in folder.iterdir() if is_value(each)] if folder.is_dir() else []
-
-
-def refuse_existing(path: Path) -> None:
-    """Raise if a trace is at a path, or the values of one are."""
-    if path.exists() or _values_of(path):
-        remedy = "choose another name, or pass --overwrite (in Python, overwrite=True)"
-        found = path if path.exists() else folder_of(path)
-        raise FileExistsError(f"{found} exists already; {remedy}")
-
-
-def clear_values(path: Path) -> None:
-    """Delete the values of a trace that is being replaced, and nothing else."""
-    folder = folder_of(path)
-    if folder.is_symlink():
-        folder.unlink()
-    for each in _values_of(path):
-        each.unlink()
-    with suppress(OSError):
-        folder.rmdir()
 
 
 class LogFile:

@@ -19,7 +19,7 @@ _BEHIND = 200
 _PAUSE = 50e-6
 
 
-class Pace:
+class Pacer:
     """The writer calls `rest`, and the program's threads call the others."""
 
     def __init__(self) -> None:

@@ -26,15 +26,16 @@ from streamrt._runtime.stains import spoiler
 from streamrt._support.threads import Workers
 from streamrt.backends.protocol import Timestamp
 from streamrt.trace._format import records as rec
-from streamrt.trace._format.values import Store, digest, nans, unrepeated
+from streamrt.trace._format.values import digest, nans, unrepeated
 from streamrt.trace._format.work import Work
 from streamrt.trace._recording.arguments import have_nan
 from streamrt.trace._recording.describe import has_inexact_or_foreign_part, is_foreign
+from streamrt.trace._recording.store import ValueStore
 
 T = TypeVar("T")
 
 
-class Contents:
+class LoggedBytes:
     """What a replay will have of an allocation: all but the bytes `unwritten` in the log."""
 
     def __init__(self) -> None:
@@ -47,16 +48,16 @@ class Contents:
         self.doubted = True
 
 
-Written: TypeAlias = dict[Allocation, Contents]
+LoggedMemory: TypeAlias = dict[Allocation, LoggedBytes]
 
-Announce: TypeAlias = Callable[["Timer", Sequence[Region]], None]
+Announce: TypeAlias = Callable[["JobTimer", Sequence[Region]], None]
 """Takes the results that a job has made."""
 
 _hashers = Workers("values", 2)
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 
 
-class Timer:
+class JobTimer:
     """Takes a job's times, and counts its rounds."""
 
     __slots__ = (
@@ -133,7 +134,7 @@ def _now(line: Line, reading: Timestamp) -> Timestamp:
     return reading
 
 
-class Sampler(Timer):
+class ValueSampler(JobTimer):
     """Also stores what a replay cannot compute, and digests what it can."""
 
     __slots__ = ("_give_up", "_left_nan", "_store", "_work", "_written", "_wrote")
@@ -143,8 +144,8 @@ class Sampler(Timer):
         job: Job,
         announce: Announce,
         work: Work[Region],
-        store: Store,
-        written: Written,
+        store: ValueStore,
+        written: LoggedMemory,
         give_up: Callable[[Exception], None],
     ) -> None:
         super().__init__(job, announce)
@@ -155,7 +156,7 @@ class Sampler(Timer):
         self._wrote: set[Region] = set()
         # An allocation leaves the table when it is freed, which may be before this job runs.
         self._written = {
-            region.allocation: written.setdefault(region.allocation, Contents())
+            region.allocation: written.setdefault(region.allocation, LoggedBytes())
             for region in (*work.reads, *work.writes)
         }
 

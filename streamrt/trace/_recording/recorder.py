@@ -24,15 +24,15 @@ from streamrt._runtime.regions import Allocation, Region
 from streamrt._runtime.signals import lock
 from streamrt._support import log
 from streamrt.backends.protocol import Timestamp
-from streamrt.trace._format.values import Store, folder_of
-from streamrt.trace._reading.reader import PathLike
-from streamrt.trace._recording.allocations import Ledger
-from streamrt.trace._recording.definitions import Names
+from streamrt.trace._format.paths import PathLike, folder_of
+from streamrt.trace._recording.allocations import AllocationTracker
+from streamrt.trace._recording.definitions import Definitions
 from streamrt.trace._recording.describe import describe
 from streamrt.trace._recording.logfile import MIN_BYTES, LogFile
-from streamrt.trace._recording.pacing import Pace
-from streamrt.trace._recording.probes import Sampler, Timer
-from streamrt.trace._recording.writer import Ending, Note, Scribe
+from streamrt.trace._recording.pacing import Pacer
+from streamrt.trace._recording.probes import JobTimer, ValueSampler
+from streamrt.trace._recording.store import ValueStore
+from streamrt.trace._recording.writer import EndTime, Note, TraceWriter
 
 MAX_BYTES = 1 << 30
 MAX_BYTES_WITH_VALUES = 16 << 30
@@ -62,7 +62,7 @@ class Recorder:
         self._position = -1
         self._last_variables: Context | None = None
         self._submitted = 0.0
-        self._pace = Pace()
+        self._pacer = Pacer()
         self._look_at = _LOOK_EVERY
         self._failed = False
         self._error: str | None = None
@@ -72,9 +72,9 @@ class Recorder:
         self._refuse_second()
         self._log = LogFile(self._path, max_bytes, overwrite)
         try:
-            self._store = Store(folder_of(self._path)) if values else None
-            self._scribe = Scribe(self._log, self._store)
-            self._ledger = Ledger(self._scribe.wholes, self.freed)
+            self._store = ValueStore(folder_of(self._path)) if values else None
+            self._writer = TraceWriter(self._log, self._store)
+            self._allocations = AllocationTracker(self._writer.extents, self.freed)
             with lock:
                 self._refuse_second()
                 tap.observer = self
@@ -121,7 +121,7 @@ class Recorder:
             tap.observer = None
         if self._store:
             self._store.closed = True
-        self._pace.end()
+        self._pacer.end()
 
     def _give_up(self, error: Exception) -> None:
         self._detach()
@@ -134,19 +134,19 @@ class Recorder:
             )
 
     def _serve(self) -> None:
-        scribe = self._scribe
+        writer = self._writer
         try:
-            scribe.write(self._notes)
-            while self._pace.rest():
-                scribe.write(self._notes)
+            writer.write(self._notes)
+            while self._pacer.rest():
+                writer.write(self._notes)
                 self._look_at = _LOOK_EVERY
                 self._synced.clear()
                 self._last_variables = None  # they may be all that keeps a stream open
-            scribe.write(self._notes)
+            writer.write(self._notes)
             self._poll()
-            scribe.write(self._notes)
+            writer.write(self._notes)
             if not self._failed:
-                scribe.end(self._error, self._interrupted, self._dropped)
+                writer.end(self._error, self._interrupted, self._dropped)
         except Exception as error:
             self._give_up(error)
         finally:
@@ -156,14 +156,14 @@ class Recorder:
     def _poll(self) -> None:
         """Ask the devices once more, so that work which has just ended is not taken for a hang."""
         running: set[Line] = set()
-        for stamp in self._scribe.unfinished():
+        for stamp in self._writer.unfinished():
             if stamp.line not in running:
                 with lock:
                     if stamp.line.device._lost or not stamp.poll():
                         running.add(stamp.line)
 
     def _note(self, method: Callable[..., None], *fields: Any) -> None:
-        self._notes.append((method, self._scribe, *fields, current_task(), self._variables()))
+        self._notes.append((method, self._writer, *fields, current_task(), self._variables()))
         if len(self._notes) >= self._look_at:
             self._let_writer_catch_up()
 
@@ -173,7 +173,7 @@ class Recorder:
         if behind > MAX_NOTES:
             self._give_up(StreamrtError("the disk does not keep up"))
         else:
-            self._pace.hurry(behind)
+            self._pacer.hurry(behind)
 
     # The hooks. `tap.Observer` documents them.
 
@@ -192,7 +192,7 @@ class Recorder:
         self, stamp: Stamp, plan: Plan | None, reads: Sequence[Region], writes: Sequence[Region]
     ) -> None:
         line = stamp.line
-        end: Ending
+        end: EndTime
         if reading := line.queue.timestamp():
             end, line.ticket, stamp.ticket = reading, reading.ticket, reading.ticket
         else:
@@ -203,10 +203,10 @@ class Recorder:
         # the writer would cost as much as all the rest.
         regions = (*reads, *writes)
         note = (
-            Scribe.launch, self._scribe, stamp, plan, self._submitted, self._start, end,
+            TraceWriter.launch, self._writer, stamp, plan, self._submitted, self._start, end,
             current_task(), self._variables(), len(reads), *regions,
         )  # fmt: skip
-        self._ledger.see(regions)
+        self._allocations.see(regions)
         self._notes.append(note)
         if len(self._notes) >= self._look_at:
             self._let_writer_catch_up()
@@ -222,58 +222,60 @@ class Recorder:
         self._last_variables = variables
         return variables
 
-    def enqueued(self, job: Job, asked: int) -> Timer:
+    def enqueued(self, job: Job, asked: int) -> JobTimer:
         work = describe(job.command)
-        self._ledger.see((*work.reads, *work.writes))
+        self._allocations.see((*work.reads, *work.writes))
         if self._store and (work.reads or work.writes or job.command.has_call):
-            written = self._scribe.written
-            timer: Timer = Sampler(job, self._made, work, self._store, written, self._give_up)
+            written = self._writer.written
+            timer: JobTimer = ValueSampler(
+                job, self._made, work, self._store, written, self._give_up
+            )
         else:
-            timer = Timer(job, self._made)
-        self._note(Scribe.job, timer, work, job.waits, asked)
+            timer = JobTimer(job, self._made)
+        self._note(TraceWriter.job, timer, work, job.waits, asked)
         return timer
 
-    def _made(self, timer: Timer, regions: Sequence[Region]) -> None:
-        known = self._scribe.wholes  # such a result is a view of what some other command wrote
+    def _made(self, timer: JobTimer, regions: Sequence[Region]) -> None:
+        known = self._writer.extents  # such a result is a view of what some other command wrote
         if fresh := [each for each in regions if each.layout.size and each.allocation not in known]:
             timer.results = None
             if tap.observer is self:
                 timer.fresh = fresh
-                self._ledger.see(fresh)
-                self._notes.append((Scribe.made, self._scribe, timer, fresh))
+                self._allocations.see(fresh)
+                self._notes.append((TraceWriter.made, self._writer, timer, fresh))
 
     def reading(self, region: Region, site: Site) -> bool:
         if not self._store:
-            self._ledger.see((region,))
-            self._note(Scribe.read, region, monotonic(), site)
+            self._allocations.see((region,))
+            self._note(TraceWriter.read, region, monotonic(), site)
         return not self._store
 
     def observed(self, line: Line, position: int, by_program: bool) -> None:
         if self._synced.get((line, by_program), 0) < position:  # or else it is no news
             self._synced[line, by_program] = position
-            self._note(Scribe.sync, position, by_program, monotonic(), caller())
+            self._note(TraceWriter.sync, position, by_program, monotonic(), caller())
 
     def waiting(self, stamp: Stamp | None) -> int:
         number = next(self._waits)
-        self._note(Scribe.wait, number, stamp, monotonic(), caller())
-        self._pace.invite()
+        self._note(TraceWriter.wait, number, stamp, monotonic(), caller())
+        self._pacer.invite()
         return number
 
     def woken(self, wait: int) -> None:
-        self._notes.append((Scribe.wake, self._scribe, wait, monotonic()))
+        self._notes.append((TraceWriter.wake, self._writer, wait, monotonic()))
 
     def received(self, failure: Failure) -> None:
-        self._notes.append((Scribe.received, self._scribe, failure.origin))
+        self._notes.append((TraceWriter.received, self._writer, failure.origin))
 
     def returned(self, allocation: Allocation) -> None:
-        if contents := self._scribe.written.get(allocation):
+        if contents := self._writer.written.get(allocation):
             contents.doubt()
 
     def freed(self, whole: Region) -> None:
-        allocation, scribe = whole.allocation, self._scribe
-        if allocation in scribe.wholes:
-            scribe.written.pop(allocation, None)
-            self._notes.append((Names.free, scribe.names, allocation))
+        allocation, writer = whole.allocation, self._writer
+        if allocation in writer.extents:
+            writer.written.pop(allocation, None)
+            self._notes.append((Definitions.free, writer.definitions, allocation))
 
 
 def _leave_to_parent() -> None:

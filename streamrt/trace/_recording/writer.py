@@ -18,20 +18,20 @@ from streamrt._runtime.plan import Plan
 from streamrt._runtime.regions import Allocation, Region
 from streamrt.backends.protocol import Timestamp
 from streamrt.trace._format import records as rec
-from streamrt.trace._format.values import Store
 from streamrt.trace._format.work import Work
-from streamrt.trace._recording.definitions import Names, text
+from streamrt.trace._recording.definitions import Definitions, text
 from streamrt.trace._recording.logfile import LogFile
-from streamrt.trace._recording.probes import Timer, Written
+from streamrt.trace._recording.probes import JobTimer, LoggedMemory
+from streamrt.trace._recording.store import ValueStore
 
 Note: TypeAlias = tuple[Any, ...]
-"""A method of the scribe, unbound to spare the collector an object, and then all its arguments."""
+"""A method of the writer, unbound to spare the collector an object, and then all its arguments."""
 
-Ending: TypeAlias = Timestamp | list[float]
+EndTime: TypeAlias = Timestamp | list[float]
 """The device's clock, or if the queue was too full to read it, a place for the host's."""
 
-_Times: TypeAlias = tuple[float, Timestamp | None, Ending]
-_Pending: TypeAlias = tuple[Stamp, rec.Command, rec.Context, Timer | _Times]
+_Times: TypeAlias = tuple[float, Timestamp | None, EndTime]
+_Pending: TypeAlias = tuple[Stamp, rec.Command, rec.Context, JobTimer | _Times]
 
 _CHUNK = 48
 _COLLECT_EVERY = 32
@@ -41,17 +41,17 @@ _MAX_LISTED = 500
 """Commands in each list of the last line, which has to fit under the size cap."""
 
 
-class Scribe:
+class TraceWriter:
     """Used by one thread at a time."""
 
-    def __init__(self, log: LogFile, store: Store | None) -> None:
-        self.wholes: dict[Allocation, Region] = {}
+    def __init__(self, log: LogFile, store: ValueStore | None) -> None:
+        self.extents: dict[Allocation, Region] = {}
         """The extent of each allocation, from its first use until the note of its end."""
-        self.written: Written = {}
+        self.written: LoggedMemory = {}
         self._log = log
         self._store = store
         self._out: list[Any] = []
-        self.names = Names(self._out, self.wholes, store is not None)
+        self.definitions = Definitions(self._out, self.extents, store is not None)
         self._began, self._zero = time.time(), time.monotonic()
         self._quiet_since = self._ticked = self._zero
         self._base: int | None = None
@@ -76,7 +76,7 @@ class Scribe:
 
     def write(self, notes: list[Note]) -> None:
         """Take the notes so far out of a list, and write them and the commands that have ended."""
-        closed = [line for line in self.names.streams if line.closed]
+        closed = [line for line in self.definitions.streams if line.closed]
         batch = notes[:]
         del notes[: len(batch)]
         out = self._out
@@ -92,7 +92,7 @@ class Scribe:
         self._tick(quiet=not batch)
         self._emit()
         self._log.flush()
-        self.names.tidy(closed)
+        self.definitions.tidy(closed)
         for line in closed:
             if line not in self._pending:
                 self._ends.pop(line, None)
@@ -122,7 +122,7 @@ class Scribe:
         """Write the last line. `dropped` has the positions of the calls that the exit gave up."""
         end = rec.End(
             self._since(time.monotonic()),
-            error and text(error.replace(self.names.root, "")),
+            error and text(error.replace(self.definitions.root, "")),
             interrupted,
             tuple(sorted(self._unheard.values())[:_MAX_LISTED]),
             self._numbers(dropped[:_MAX_LISTED]),
@@ -138,9 +138,9 @@ class Scribe:
 
     def _next_part(self) -> None:
         """Start a part with what is still alive, as far as half of the part holds it."""
-        log, names = self._log, self.names
+        log, definitions = self._log, self.definitions
         log.next_part()
-        names.start_part()
+        definitions.start_part()
         self.written = {}
         if self._store:
             self._store.drop_before(log.part - 1)
@@ -151,8 +151,8 @@ class Scribe:
         restatements: list[tuple[Any, ...]] = [
             *((self._restate, *entry[:3]) for entry in heads),
             *((self.wait, *arguments) for arguments in self._waits.values()),
-            *((names.stream, line) for line in names.streams if not line.closed),
-            *((names.place, allocation) for allocation in names.allocations),
+            *((definitions.stream, line) for line in definitions.streams if not line.closed),
+            *((definitions.place, allocation) for allocation in definitions.allocations),
         ]
         for method, *arguments in restatements:
             method(*arguments)
@@ -166,8 +166,8 @@ class Scribe:
         stream = rec.Stream(
             command.stream, text(line.name), str(line.device), line.ordering, line.internal
         )
-        self.names.restate_stream(line, stream)
-        site = self.names.site(stamp.site)
+        self.definitions.restate_stream(line, stream)
+        site = self.definitions.site(stamp.site)
         self._out.append(context)
         self._out.append(
             rec.Command(
@@ -201,16 +201,18 @@ class Scribe:
         plan: Plan | None,
         submitted: float,
         start: Timestamp | None,
-        end: Ending,
+        end: EndTime,
         task: object,
         variables: Context,
         inputs: int,
         *regions: Region,
     ) -> None:
         """Write a launch or an upload that needed no job. The first regions are its `inputs`."""
-        names, line = self.names, stamp.line
-        context = names.context(task, variables)
-        (stream, site, plan_number), (reads, writes) = names.launch(stamp, plan, regions, inputs)
+        definitions, line = self.definitions, stamp.line
+        context = definitions.context(task, variables)
+        (stream, site, plan_number), (reads, writes) = definitions.launch(
+            stamp, plan, regions, inputs
+        )
         command = rec.Command(
             self._number(stamp), self._since(submitted), stream, context.id, stamp.name,
             "launch" if plan else "upload", site, reads, writes, plan_number,
@@ -224,7 +226,7 @@ class Scribe:
 
     def job(
         self,
-        timer: Timer,
+        timer: JobTimer,
         work: Work[Region],
         waits: Sequence[Stamp],
         asked: int,
@@ -232,12 +234,12 @@ class Scribe:
         variables: Context,
     ) -> None:
         """Write any other command."""
-        names, stamp = self.names, timer.job.stamp
-        context, step = names.context(task, variables), names.step(work)
+        definitions, stamp = self.definitions, timer.job.stamp
+        context, step = definitions.context(task, variables), definitions.step(work)
         command = rec.Command(
-            self._number(stamp), self._since(stamp.time), names.stream(stamp.line), context.id,
-            step.op, step.kind, step.site, step.reads, step.writes, step.plan, step.scalars,
-            step.nets, unrecorded=work.kind == "block" and not asked,
+            self._number(stamp), self._since(stamp.time), definitions.stream(stamp.line),
+            context.id, step.op, step.kind, step.site, step.reads, step.writes, step.plan,
+            step.scalars, step.nets, unrecorded=work.kind == "block" and not asked,
         )  # fmt: skip
         if waits:
             positions = [source.position for source in waits]
@@ -245,10 +247,12 @@ class Scribe:
             command.added = self._numbers(positions[asked:])
         self._pend((stamp, command, context, timer))
 
-    def made(self, timer: Timer, regions: Sequence[Region]) -> None:
+    def made(self, timer: JobTimer, regions: Sequence[Region]) -> None:
         """Write the results that a command came by as it ran."""
         number = self._number(timer.job.stamp)
-        timer.results = {each: self.names.place(each.allocation, number)[0] for each in regions}
+        timer.results = {
+            each: self.definitions.place(each.allocation, number)[0] for each in regions
+        }
 
     def received(self, origin: int) -> None:
         """Note that the program knows of the failure of the command at a position."""
@@ -257,8 +261,8 @@ class Scribe:
     def _origin(
         self, moment: float, site: Site, task: object, variables: Context
     ) -> tuple[float, int, int]:
-        names = self.names
-        return self._since(moment), names.site(site), names.context(task, variables).id
+        definitions = self.definitions
+        return self._since(moment), definitions.site(site), definitions.context(task, variables).id
 
     def sync(self, position: int, by_program: bool, *origin: Any) -> None:
         """Write that the host saw a command finish."""
@@ -267,7 +271,7 @@ class Scribe:
 
     def read(self, region: Region, *origin: Any) -> None:
         """Write a copy to the host that needed no command."""
-        self._out.append(rec.Read(self.names.regions([region])[0], *self._origin(*origin)))
+        self._out.append(rec.Read(self.definitions.regions([region])[0], *self._origin(*origin)))
 
     def wait(self, number: int, stamp: Stamp | None, *origin: Any) -> None:
         """Write the start of a wait."""
@@ -289,7 +293,7 @@ class Scribe:
             stamp, command, _, how = pending[0]
             if stamp.ticket is None or stamp.ticket > completed:
                 break
-            if isinstance(how, Timer):
+            if isinstance(how, JobTimer):
                 done = self._job_done(command, how, line)
             else:
                 done = self._timed(command, line, *how)
@@ -310,7 +314,7 @@ class Scribe:
         line: Line,
         submitted: float,
         start: Timestamp | None,
-        end: Ending,
+        end: EndTime,
     ) -> rec.Done | None:
         """With no `start`, a command began when it was submitted or when the last one ended."""
         device = line.device
@@ -344,7 +348,7 @@ class Scribe:
             self._clocks[device] = origin, offset
         return self._since(seconds + offset)
 
-    def _job_done(self, command: rec.Command, timer: Timer, line: Line) -> rec.Done | None:
+    def _job_done(self, command: rec.Command, timer: JobTimer, line: Line) -> rec.Done | None:
         if not timer.whole or timer.results is None:
             return None
         if timer.start and timer.end:
@@ -355,7 +359,7 @@ class Scribe:
         if done is None:
             return None
         if failure := timer.job.failure:
-            done.error = text(str(failure).replace(self.names.root, ""))
+            done.error = text(str(failure).replace(self.definitions.root, ""))
             # One without a cause is work that the program itself gave up.
             own = failure.cause is not None and failure.origin == timer.job.stamp.position
             if own and not (failure.received or line.device._lost):

@@ -7,12 +7,13 @@ from dataclasses import replace
 from streamrt._model.errors import FormatError
 from streamrt._runtime import device as devices
 from streamrt._runtime.device import Device, DeviceLike
-from streamrt.trace._reading.loaded import Recording
+from streamrt.trace._format.paths import PathLike
+from streamrt.trace._reading.loaded import LoadedTrace
 from streamrt.trace._reading.problems import Problem, problems
-from streamrt.trace._reading.reader import PathLike, Progress, share
+from streamrt.trace._reading.reader import Progress, share
 from streamrt.trace._replaying import schedule
 from streamrt.trace._replaying.interpreter import too_long
-from streamrt.trace._replaying.passes import Rerun, Setting
+from streamrt.trace._replaying.passes import ReplayContext, ReplayPass
 from streamrt.trace._replaying.report import Changed, ReplayReport
 
 MAX_STEPS = 10_000_000
@@ -49,7 +50,7 @@ def replay(
     targets = _targets(device)
     if run_kernels and targets[0].type != "cuda":
         raise ValueError(f"recorded kernels are CUDA C++, and cannot run on {targets[0]}")
-    trace = Recording(path, share(progress, 0, 0.1))
+    trace = LoadedTrace(path, share(progress, 0, 0.1))
     if until is not None and until not in trace.commands:
         near = sorted(heapq.nsmallest(2, trace.commands, key=lambda each: abs(each - until)))
         hint = f"; the nearest ids are {near}" * bool(near)
@@ -62,21 +63,21 @@ def replay(
     mapping = {name: targets[place % len(targets)] for place, name in enumerate(names)}
     if max_memory is None:
         max_memory = targets[0]._open()._processor.capacity // 2
-    setting = Setting(trace, mapping, run_kernels and trace.values, max_memory, max_steps)
+    context = ReplayContext(trace, mapping, run_kernels and trace.values, max_memory, max_steps)
 
     def stage(number: int) -> Progress | None:
         width = 0.9 / (1 + len(seeds))
         return share(progress, 0.1 + number * width, 0.1 + (number + 1) * width)
 
     # Another order may run any command before `until`, so the first pass then has to do them all.
-    baseline = Rerun(setting, first=True, fingerprints=bool(seeds))
+    baseline = ReplayPass(context, first=True, fingerprints=bool(seeds))
     report = baseline.run(schedule.recorded(trace), None if seeds else until, stage(0)).report
     if report.nan and trace.commands[report.nan.command.id].nets:
         order = schedule.recorded(trace)
-        found = Rerun(setting, first=False).run(order, report.nan.command.id, dissect=True)
+        found = ReplayPass(context, first=False).run(order, report.nan.command.id, dissect=True)
         report.nan = replace(report.nan, step=found.culprit)
     for number, each in enumerate(seeds, 1):
-        other = Rerun(setting, first=False, fingerprints=True)
+        other = ReplayPass(context, first=False, fingerprints=True)
         other.run(schedule.shuffled(trace, each), until, stage(number))
         report.schedules, report.tensors = number, other.report.tensors
         report.changed = _compare(trace, baseline, other, each)
@@ -88,7 +89,7 @@ def replay(
     return report
 
 
-def _why_uncompared(trace: Recording, other_orders: bool) -> str:
+def _why_uncompared(trace: LoadedTrace, other_orders: bool) -> str:
     if trace.values or other_orders:
         return "Nothing was compared, since no command with a result finished and could be run."
     return (
@@ -104,7 +105,9 @@ def _targets(device: DeviceLike | None) -> list[Device]:
     return [first]
 
 
-def _compare(trace: Recording, baseline: Rerun, other: Rerun, seed: int) -> Changed | None:
+def _compare(
+    trace: LoadedTrace, baseline: ReplayPass, other: ReplayPass, seed: int
+) -> Changed | None:
     for number, digests in other.results.items():
         if number not in baseline.results:
             continue

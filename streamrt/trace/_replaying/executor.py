@@ -19,7 +19,7 @@ from streamrt._runtime.transfer import Download, Upload
 from streamrt.trace._format import records as rec
 from streamrt.trace._format.values import unrepeated
 from streamrt.trace._format.work import View, Work
-from streamrt.trace._reading.loaded import Recording
+from streamrt.trace._reading.loaded import LoadedTrace
 from streamrt.trace._replaying.operators import call_operator
 
 _REPEATS = 16
@@ -36,10 +36,10 @@ class Buffer:
     unknown: ByteSet = field(default_factory=ByteSet.everything)
 
 
-class Machine:
+class Executor:
     """Runs launches one after another, on a stream of each device that stands in for another."""
 
-    def __init__(self, trace: Recording, devices: dict[str, Device], max_memory: int) -> None:
+    def __init__(self, trace: LoadedTrace, devices: dict[str, Device], max_memory: int) -> None:
         self.buffers: dict[int, Buffer] = {}
         self._trace = trace
         self._devices = devices
@@ -139,18 +139,18 @@ class Machine:
             self.buffers[view.allocation].unwritten.add(view)
             self.buffers[view.allocation].unknown.add(view)
 
-    def launch(self, work: Work[View], words: Sequence[int]) -> None:
+    def launch(self, work: Work[View], arguments: Sequence[int]) -> None:
         """Call the operator of a launch. Raise ValueError or TypeError if it refuses."""
         plan: rec.Plan = work.plan
         xs, outs = list(map(self.tensor, work.reads)), list(map(self.tensor, work.writes))
-        if len(words) != len(plan.scalars):
+        if len(arguments) != len(plan.scalars):
             raise ValueError("its scalars do not match its plan")
         if not (outs or plan.operator == "kernel"):
             raise ValueError("it has no output")
         if not (outs or xs):
             return
         stream = self._streams[(outs or xs)[0].device]
-        call_operator(plan, self._trace.kernels, xs, words, outs, stream)
+        call_operator(plan, self._trace.kernels, xs, arguments, outs, stream)
         self._launches += 1
         if not self._launches % _BETWEEN_WAITS:
             for each in self._streams.values():

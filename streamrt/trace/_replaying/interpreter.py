@@ -7,12 +7,12 @@ import numpy as np
 from streamrt._model.dtypes import BOOL, FLOAT64, scalar_bits
 from streamrt.trace._format import records as rec
 from streamrt.trace._format.work import View, Work
-from streamrt.trace._replaying.executor import Machine
+from streamrt.trace._replaying.executor import Executor
 
 _STAND_IN_ROUNDS = 2
 
 
-class GoneError(Exception):
+class MissingBytesError(Exception):
     """A region is read whose bytes the replay does not have."""
 
     def __init__(self, view: View) -> None:
@@ -30,11 +30,11 @@ class Interpreter:
     With `strict`, a read of unknown bytes raises GoneError.
     """
 
-    def __init__(self, machine: Machine, values: bool, strict: bool, max_steps: int) -> None:
+    def __init__(self, executor: Executor, values: bool, strict: bool, max_steps: int) -> None:
         self.round = 0
         self.probe: Callable[[Work[View]], object] | None = None
         """Called after each launch."""
-        self._machine = machine
+        self._executor = executor
         self._values = values
         self._strict = strict
         self._max_steps = self._steps_left = max_steps
@@ -81,9 +81,11 @@ class Interpreter:
             self._inner_loop(work)
         else:
             self._need(work, work.reads)
-            self._machine.launch(work, work.words if self._values else _stand_in_words(work))
+            self._executor.launch(
+                work, work.arguments if self._values else _stand_in_arguments(work)
+            )
             if work not in self._met:
-                self._machine.define(work.writes)
+                self._executor.define(work.writes)
             self._met.add(work)
             if self.probe:
                 self.probe(work)
@@ -101,8 +103,8 @@ class Interpreter:
                 break
 
     def _need(self, work: Work[View], views: Sequence[View]) -> None:
-        if self._strict and work not in self._met and (view := self._machine.lacking(views)):
-            raise GoneError(view)
+        if self._strict and work not in self._met and (view := self._executor.lacking(views)):
+            raise MissingBytesError(view)
 
     def _holds(self, work: Work[View]) -> bool:
         condition = work.reads[0]
@@ -110,7 +112,7 @@ class Interpreter:
             raise ValueError("its condition is not one bool")
         self._need(work, [condition])
         self._met.add(work)
-        return bool(self._machine.read(condition).item())
+        return bool(self._executor.read(condition).item())
 
 
 def too_long(max_steps: int) -> str:
@@ -118,7 +120,7 @@ def too_long(max_steps: int) -> str:
     return f"its nets and loops take more than {max_steps:,} steps; raise --max-steps"
 
 
-def _stand_in_words(work: Work[View]) -> list[int]:
+def _stand_in_arguments(work: Work[View]) -> list[int]:
     """Return scalars that differ from one line of the program to the next."""
     count = len(work.plan.scalars)
     if not (count and work.writes):

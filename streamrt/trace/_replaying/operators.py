@@ -40,31 +40,31 @@ def call_operator(
     plan: rec.Plan,
     kernels: Mapping[int, rec.Kernel],
     xs: list[Tensor],
-    words: Sequence[int],
+    arguments: Sequence[int],
     outs: list[Tensor],
     stream: Stream,
 ) -> None:
     """Enqueue what a plan says. Raise ValueError or TypeError if its operator refuses."""
     if plan.operator == "kernel":
-        _user_kernel(plan, kernels, xs, words, outs, stream)
+        _user_kernel(plan, kernels, xs, arguments, outs, stream)
     elif plan.operator in _REDUCTIONS:
         _reduce(plan, _only(xs), outs, stream)
     elif plan.operator == "pack":
-        _pack(plan, _only(xs), words, _only(outs), stream)
+        _pack(plan, _only(xs), arguments, _only(outs), stream)
     elif plan.operator == "unpack":
-        scale, bias = (float(_scalar(word, dtypes.FLOAT64)) for word in words)
+        scale, bias = (float(_scalar(bits, dtypes.FLOAT64)) for bits in arguments)
         out = _only(outs)
         packed = QTensor(_only(xs), out.shape, plan.precision, scale, bias, plan.signed)
         dequantize(packed, out=out, stream=stream)
     else:
-        _elementwise(plan, xs, words, outs, stream)
+        _elementwise(plan, xs, arguments, outs, stream)
 
 
 def _user_kernel(
     plan: rec.Plan,
     kernels: Mapping[int, rec.Kernel],
     xs: list[Tensor],
-    words: Sequence[int],
+    arguments: Sequence[int],
     outs: list[Tensor],
     stream: Stream,
 ) -> None:
@@ -72,7 +72,7 @@ def _user_kernel(
         raise ValueError("its kernel has no source")
     record = kernels[plan.kernel]
     signature, args = list[Any](), list[Any]()
-    supply: dict[str, list[Any]] = {"scalar": [*words], "in": xs, "out": outs}
+    supply: dict[str, list[Any]] = {"scalar": [*arguments], "in": xs, "out": outs}
     for name, access in record.parameters:
         sources = [supply["in"], supply["out"]] if access == "inout" else [supply[access]]
         if name not in DTYPES or not all(sources):
@@ -91,23 +91,23 @@ def _only(tensors: Sequence[Tensor]) -> Tensor:
     return tensors[0]
 
 
-def _scalar(word: int, dtype: DType) -> Any:
-    if word >> 8 * dtype.itemsize:
+def _scalar(bits: int, dtype: DType) -> Any:
+    if bits >> 8 * dtype.itemsize:
         raise ValueError(f"a scalar has more bits than {dtype}")
-    return np.array(word, f"u{dtype.itemsize}").view(dtype)[()]
+    return np.array(bits, f"u{dtype.itemsize}").view(dtype)[()]
 
 
 def _elementwise(
     plan: rec.Plan,
     tensors: list[Tensor],
-    words: Sequence[int],
+    arguments: Sequence[int],
     outs: list[Tensor],
     stream: Stream,
 ) -> None:
     dtype, shape = (tensors or outs)[0].dtype, outs[0].shape
     xs: list[Any] = list(tensors)
-    for place, word in zip(plan.scalars, words, strict=True):
-        xs.insert(place, _scalar(word, dtype))
+    for place, bits in zip(plan.scalars, arguments, strict=True):
+        xs.insert(place, _scalar(bits, dtype))
     # An operator with very many inputs is split, and a piece may be left with no full tensor.
     if xs and not tensors and plan.operator != "copy":
         xs[0] = creation.full((), xs[0], dtype, stream=stream)
@@ -132,16 +132,18 @@ def _reduce(plan: rec.Plan, x: Tensor, outs: list[Tensor], stream: Stream) -> No
     _REDUCTIONS[plan.operator](x, plan.axes, keepdims=keepdims, out=out, stream=stream)
 
 
-def _pack(plan: rec.Plan, x: Tensor, words: Sequence[int], planes: Tensor, stream: Stream) -> None:
+def _pack(
+    plan: rec.Plan, x: Tensor, arguments: Sequence[int], planes: Tensor, stream: Stream
+) -> None:
     """Pack with a given scale and bias, for which there is no public operator."""
     precision = checked_precision(plan.precision)
     shape = planes_shape(x.size, precision, plan.signed)
     fits = planes._region.layout.contiguous and (planes.dtype, planes.shape) == (UINT8, shape)
-    takes = x.size and x.dtype in FLOATS and x._region.layout.contiguous and len(words) == 2
+    takes = x.size and x.dtype in FLOATS and x._region.layout.contiguous and len(arguments) == 2
     if not (fits and takes and x.device is planes.device):
         raise ValueError(f"{x} cannot be packed into {planes}")
     _apart(x, [planes])
     builder = Builder("quantize", x.device, stream, caller())
     spec = Pack(x.dtype, x.size, precision, plan.signed)
-    builder.add(Plan("quantize", x.device, spec), [x, *words], [planes])
+    builder.add(Plan("quantize", x.device, spec), [x, *arguments], [planes])
     builder.send()

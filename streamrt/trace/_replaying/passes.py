@@ -15,23 +15,29 @@ from streamrt._runtime.device import Device
 from streamrt._runtime.hostmem import Array
 from streamrt.trace._format import records as rec
 from streamrt.trace._format import values as stored
+from streamrt.trace._format.paths import folder_of
 from streamrt.trace._format.work import View, Work
 from streamrt.trace._reading.lineage import Lineage
-from streamrt.trace._reading.loaded import Failed, Recording
+from streamrt.trace._reading.loaded import Failed, LoadedTrace
 from streamrt.trace._reading.reader import Progress
 from streamrt.trace._reading.text import printable
 from streamrt.trace._replaying import tolerance
-from streamrt.trace._replaying.executor import Machine
-from streamrt.trace._replaying.interpreter import GoneError, Interpreter, RoundsError, stand_in
+from streamrt.trace._replaying.executor import Executor
+from streamrt.trace._replaying.interpreter import (
+    Interpreter,
+    MissingBytesError,
+    RoundsError,
+    stand_in,
+)
 from streamrt.trace._replaying.operators import OPERATORS
 from streamrt.trace._replaying.report import Difference, Missing, Nan, ReplayReport
 
 
 @dataclass
-class Setting:
+class ReplayContext:
     """What the passes of one replay share. The first fills in the two sets, for the rest."""
 
-    trace: Recording
+    trace: LoadedTrace
     devices: dict[str, Device]
     run_kernels: bool
     max_memory: int
@@ -41,12 +47,12 @@ class Setting:
     """The inputs, by command and position, that another library changed behind the runtime."""
 
 
-class Rerun:
+class ReplayPass:
     """With `fingerprints`, it keeps a digest of every result, for comparing two orders."""
 
-    def __init__(self, setting: Setting, first: bool, fingerprints: bool = False) -> None:
-        trace = self._trace = setting.trace
-        devices = {name: str(device) for name, device in setting.devices.items()}
+    def __init__(self, context: ReplayContext, first: bool, fingerprints: bool = False) -> None:
+        trace = self._trace = context.trace
+        devices = {name: str(device) for name, device in context.devices.items()}
         self.report = ReplayReport(
             len(trace.commands), trace.values, trace.closed, trace.capped, devices
         )
@@ -58,13 +64,13 @@ class Rerun:
         self.leftovers: dict[int, tuple[str, int]] = {}
         """For each allocation, a digest of its last content, and the last command to write it."""
         self.culprit: str | None = None
-        self._setting = setting
+        self._context = context
         self._first = first
         self._fingerprints = fingerprints
-        self._folder = stored.folder_of(trace.path)
-        self._machine = Machine(trace, setting.devices, setting.max_memory)
+        self._folder = folder_of(trace.path)
+        self._executor = Executor(trace, context.devices, context.max_memory)
         self._interpreter = Interpreter(
-            self._machine, trace.values, first and trace.values, setting.max_steps
+            self._executor, trace.values, first and trace.values, context.max_steps
         )
         self._tainted: set[int] = set()
         self._with_nans: set[int] = set()
@@ -78,11 +84,11 @@ class Rerun:
         until: int | None = None,
         progress: Progress | None = None,
         dissect: bool = False,
-    ) -> "Rerun":
+    ) -> "ReplayPass":
         """Run commands up to one. With `dissect`, find the step of that one that makes a NaN."""
-        trace, machine = self._trace, self._machine
+        trace, executor = self._trace, self._executor
         uses = Counter(n for command in trace.commands.values() for n in _allocations(command))
-        with closing(machine):
+        with closing(executor):
             for count, command in enumerate(order, 1):
                 last = command.id == until
                 self._dumping = last and trace.values and not dissect
@@ -105,19 +111,19 @@ class Rerun:
     def _retire(self, number: int) -> None:
         if self._fingerprints and number in self._last_writers:
             size = self._trace.allocations[number].bytes
-            content = self._machine.read(View(number, 0, contiguous(UINT8, (size,))))
+            content = self._executor.read(View(number, 0, contiguous(UINT8, (size,))))
             self.leftovers[number] = stored.name_of(content), self._last_writers.pop(number)
-        self._machine.free(number)
+        self._executor.free(number)
         self._lineage.free(number)
 
     def _command(self, command: rec.Command) -> None:
-        trace, machine, report = self._trace, self._machine, self.report
+        trace, executor, report = self._trace, self._executor, self.report
         work, done = trace.work(command), trace.done.get(command.id)
         for number in _allocations(command):
-            if number not in machine.buffers:
+            if number not in executor.buffers:
                 self._allocate(number)
         for view in (*work.reads, *work.writes):
-            machine.tensor(view)
+            executor.tensor(view)
         if done and done.error:
             report.failed.append(Failed(trace.mention(command.id), done.error))
         report.unfinished += done is None
@@ -128,13 +134,13 @@ class Rerun:
         try:
             self._load_inputs(command, work, values)
             self._dump("in", work.reads)
-            if done is None or command.id in self._setting.skipped:
+            if done is None or command.id in self._context.skipped:
                 self._taint(work)
             elif done.error:
                 self._failed(command, work, done)
             elif work.reads or work.writes:
                 self._finished(command, work, done, values)
-        except GoneError as gone:
+        except MissingBytesError as gone:
             self._skip(command, work, self._why_gone(gone.view))
         except FileNotFoundError as error:
             self._skip(command, work, f"the stored value {error.filename} is gone")
@@ -144,9 +150,9 @@ class Rerun:
             self._dump_live()
 
     def _allocate(self, number: int) -> None:
-        self._machine.allocate(number)
+        self._executor.allocate(number)
         if not self._trace.values and (whole := self._whole(number)):
-            self._machine.write(whole, self._stand_in(whole, number))
+            self._executor.write(whole, self._stand_in(whole, number))
 
     def _whole(self, number: int) -> View | None:
         record = self._trace.allocations[number]
@@ -155,7 +161,7 @@ class Rerun:
         return View(number, -layout.low, layout) if fits else None
 
     def _stand_in(self, view: View, *seed: int) -> Array:
-        self._machine.tensor(view)
+        self._executor.tensor(view)
         return stand_in(view, stored.unrepeated(view.layout).shape, *seed)
 
     def _why_gone(self, view: View) -> str | None:
@@ -165,14 +171,14 @@ class Rerun:
         return f"{self._trace.name_allocation(view.allocation)} is gone: {why}"
 
     def _skip(self, command: rec.Command, work: Work[View], why: str | None) -> None:
-        self._setting.skipped.add(command.id)
+        self._context.skipped.add(command.id)
         self.report.skipped += 1
         self._taint(work)
         if why:
             self.report.missing.append(Missing(self._trace.mention(command.id), why))
 
     def _taint(self, work: Work[View]) -> None:
-        self._machine.forget(work.writes)
+        self._executor.forget(work.writes)
         self._tainted.update(view.allocation for view in work.writes)
 
     def _differs(self, command: rec.Command, what: str) -> None:
@@ -186,17 +192,17 @@ class Rerun:
         return np.frombuffer(data, layout.dtype).reshape(layout.shape)
 
     def _load_inputs(self, command: rec.Command, work: Work[View], values: rec.Values) -> None:
-        machine, overwritten = self._machine, self._setting.overwritten
+        executor, overwritten = self._executor, self._context.overwritten
         for place, name in values.inputs.items():
             view = _at(work.reads, place)
-            array, buffer = self._load(view, name), machine.buffers[view.allocation]
+            array, buffer = self._load(view, name), executor.buffers[view.allocation]
             if stored.name_of(array) != name:
                 self._differs(command, f"its stored input {name}.bin has been altered")
             # What the replay has written stays, or another order could not change what is read.
             suspect = self._first and place in values.shared and not buffer.unwritten.covers(view)
-            if suspect and stored.digest(machine.read(view)) != stored.digest(array):
+            if suspect and stored.digest(executor.read(view)) != stored.digest(array):
                 overwritten.add((command.id, place))
-            machine.write(
+            executor.write(
                 view, array, None if (command.id, place) in overwritten else buffer.unwritten
             )
             buffer.unknown.remove(view)
@@ -205,7 +211,7 @@ class Rerun:
     def _can_run(self, work: Work[View]) -> bool:
         def known(leaf: Work[View]) -> bool:
             operator = leaf.plan.operator if leaf.kind == "launch" and leaf.plan else None
-            return operator in OPERATORS or (operator == "kernel" and self._setting.run_kernels)
+            return operator in OPERATORS or (operator == "kernel" and self._context.run_kernels)
 
         return all(map(known, work.leaves())) and not (work.nets and self._aliased(work))
 
@@ -223,18 +229,18 @@ class Rerun:
         """A failed command has no result, but the rounds of a loop may show why it failed."""
         if done.rounds and work.kind == "while" and self._trace.values and self._can_run(work):
             clean = not self._reads_nans(work)
-            with suppress(RoundsError, GoneError):
+            with suppress(RoundsError, MissingBytesError):
                 self._interpreter.run(work, done)
             for view in work.writes:
-                if not self._machine.lacking([view]):
-                    self._look_for_nans(command, view, self._machine.read(view), clean)
+                if not self._executor.lacking([view]):
+                    self._look_for_nans(command, view, self._executor.read(view), clean)
             self._dump("out", work.writes)
         self._taint(work)
 
     def _finished(
         self, command: rec.Command, work: Work[View], done: rec.Done, values: rec.Values
     ) -> None:
-        machine, report = self._machine, self.report
+        executor, report = self._executor, self.report
         clean, complaint, error = not self._reads_nans(work), None, None
         computed = self._can_run(work)
         if computed:
@@ -243,10 +249,10 @@ class Rerun:
             except RoundsError as rounds:
                 complaint = str(rounds)
             if values.outputs and not work.nets and tolerance.is_float_sum(work):
-                error = tolerance.of_sum(work, machine.read(work.reads[0]))
+                error = tolerance.of_sum(work, executor.read(work.reads[0]))
         elif work.kind == "download":
-            if self._first and self._trace.values and (view := machine.lacking(work.reads)):
-                raise GoneError(view)
+            if self._first and self._trace.values and (view := executor.lacking(work.reads)):
+                raise MissingBytesError(view)
         else:
             clean = self._to_blame(work, clean) if values.made_nan is None else values.made_nan
             if self._fingerprints:
@@ -262,7 +268,7 @@ class Rerun:
         found, inexact = [], False
         for place in places:
             view = _at(views, place)
-            array = machine.read(view)
+            array = executor.read(view)
             found.append(stored.digest(array))
             if not self._trace.values:
                 continue
@@ -293,22 +299,22 @@ class Rerun:
 
     def _to_blame(self, work: Work[View], clean: bool) -> bool:
         """Whether a NaN that a command leaves is its own, though the command is not run."""
-        lacking = self._machine.lacking
+        lacking = self._executor.lacking
         if work.kind in {"upload", "opaque"}:  # without an input, these only bring data in
             return clean and any(not lacking([view]) for view in work.reads)
         return clean and not lacking(work.flow[0])
 
     def _take_outputs(self, command: rec.Command, work: Work[View], values: rec.Values) -> None:
-        machine = self._machine
+        executor = self._executor
         if not self._trace.values:
             for place, view in enumerate(work.writes):
-                machine.write(view, self._stand_in(view, command.id, place))
+                executor.write(view, self._stand_in(view, command.id, place))
         elif lost := [_at(work.writes, at) for at in values.digests.keys() - values.outputs]:
-            machine.forget(lost)
+            executor.forget(lost)
         for place, name in values.outputs.items():
             view = _at(work.writes, place)
-            machine.write(view, self._load(view, name))
-            machine.define([view])
+            executor.write(view, self._load(view, name))
+            executor.define([view])
 
     def _tolerate(
         self, work: Work[View], view: View, replayed: Array, recorded: Array, error: Array | None
@@ -319,12 +325,12 @@ class Rerun:
         allowed = tolerance.of_compound(recorded) if error is None else error
         near = tolerance.within(replayed, recorded, allowed)
         if near:
-            self._machine.write(view, recorded)
+            self._executor.write(view, recorded)
         return near
 
     def _reads_nans(self, work: Work[View]) -> bool:
         suspects = [view for view in work.flow[0] if view.allocation in self._with_nans]
-        return any(stored.nans(self._machine.read(view)) is not None for view in suspects)
+        return any(stored.nans(self._executor.read(view)) is not None for view in suspects)
 
     def _look_for_nans(
         self, command: rec.Command, view: View, array: Array, made_here: bool
@@ -342,7 +348,7 @@ class Rerun:
                 report.nan_input = nan
 
     def _probe(self, work: Work[View]) -> None:
-        if any(stored.nans(self._machine.read(view)) is not None for view in work.writes):
+        if any(stored.nans(self._executor.read(view)) is not None for view in work.writes):
             rounds = self._interpreter.round
             self.culprit = f"{work.op} at {work.site}" + f" in round {rounds:,}" * bool(rounds)
             self._interpreter.probe = None
@@ -353,14 +359,14 @@ class Rerun:
                 self._dump_one(f"{prefix}{place}", view)
 
     def _dump_live(self) -> None:
-        for number in self._machine.buffers:
+        for number in self._executor.buffers:
             if whole := self._whole(number):
                 self._dump_one(f"allocation{number}", whole)
 
     def _dump_one(self, name: str, view: View) -> None:
-        if not self._machine.lacking([view]):
-            array = self._machine.read(view)
-            fits = view.layout.nbytes <= self._setting.max_memory
+        if not self._executor.lacking([view]):
+            array = self._executor.read(view)
+            fits = view.layout.nbytes <= self._context.max_memory
             self.report.tensors[name] = np.broadcast_to(array, view.layout.shape) if fits else array
 
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from streamrt.trace._format import records as rec
-from streamrt.trace._reading.loaded import Recording
+from streamrt.trace._reading.loaded import LoadedTrace
 
 _SWERVE = 0.25
 
 
-def recorded(trace: Recording) -> Iterator[rec.Command]:
+def recorded(trace: LoadedTrace) -> Iterator[rec.Command]:
     """Yield the commands as they started on the devices, which is how any race came out."""
 
     def start(command: rec.Command) -> float:
@@ -21,7 +21,7 @@ def recorded(trace: Recording) -> Iterator[rec.Command]:
     return _legal(trace, start)
 
 
-def shuffled(trace: Recording, seed: int) -> Iterator[rec.Command]:
+def shuffled(trace: LoadedTrace, seed: int) -> Iterator[rec.Command]:
     """Yield the commands in the legal order that a seed picks.
 
     Each stream keeps its urgency for a while. Fair choices would seldom let one run far ahead of
@@ -39,7 +39,7 @@ def shuffled(trace: Recording, seed: int) -> Iterator[rec.Command]:
     return _legal(trace, urgency)
 
 
-def _legal(trace: Recording, rank: Callable[[rec.Command], float]) -> Iterator[rec.Command]:
+def _legal(trace: LoadedTrace, rank: Callable[[rec.Command], float]) -> Iterator[rec.Command]:
     """Yield the ready command of the lowest rank, over and over.
 
     The host's n-th sight of a finished command is node -n. It follows that command and the sight
