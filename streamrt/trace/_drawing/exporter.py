@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from streamrt._support.files import atomic_write
-from streamrt.trace._drawing import perfetto, svg
 from streamrt.trace._drawing.timeline import Timeline
 from streamrt.trace._format.paths import PathLike
 from streamrt.trace._reading.reader import Progress
@@ -11,14 +10,16 @@ from streamrt.trace._reading.reader import Progress
 MAX_EVENTS = 2_000_000
 """Commands in one JSON file, which is then about 400 MB. Browsers open little more."""
 
-_WRITERS = {".json": perfetto.write, ".svg": svg.write}
-
 
 def export(path: PathLike, output: PathLike, *, progress: Progress | None = None) -> None:
     """Write a trace as Chrome trace events, for an `output` named .json, or as a picture, .svg."""
+    # Imported here, so that a program that only records does not load an XML library.
+    from streamrt.trace._drawing import perfetto, svg
+
+    writers = {".json": perfetto.write, ".svg": svg.write}
     output = Path(output)
     suffix = output.suffix.lower()
-    if suffix not in _WRITERS:
+    if suffix not in writers:
         raise ValueError(f"cannot tell the format of {output}; name it .json or .svg")
     if output.exists() and output.samefile(path):
         raise ValueError(f"{output} is the trace itself; choose another name")
@@ -29,4 +30,4 @@ def export(path: PathLike, output: PathLike, *, progress: Progress | None = None
             f"{MAX_EVENTS:,}; cut out a part with `streamrt slice`, or export to .svg"
         )
     with atomic_write(output) as file:
-        _WRITERS[suffix](timeline, file)
+        writers[suffix](timeline, file)
