@@ -1,14 +1,17 @@
 """The context variables under which a stage is called."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
-from typing import Any
+from types import coroutine
+from typing import Any, TypeVar, cast
 
 from structlog.contextvars import bind_contextvars, bound_contextvars, get_contextvars
 
 from streamrt._runtime import tap
 from streamrt.pipeline._item import Item
+
+T = TypeVar("T")
 
 _UNSET = object()
 _NO_CHANGE = nullcontext()
@@ -48,3 +51,19 @@ def traced_as(item: Item, batched: bool) -> AbstractContextManager[object]:
         return _NO_CHANGE
     own = item.context.copy().run(get_contextvars)
     return bound_contextvars(**own | {"stage": get_contextvars()["stage"], "item": item.number})
+
+
+@coroutine
+def within(context: Context, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+    """Await a coroutine under other context variables, without the cost of a task for it."""
+    resume: Callable[[Any], Any] = work.send
+    message = None
+    while True:
+        try:
+            request = context.run(resume, message)
+        except StopIteration as stop:
+            return cast("T", stop.value)
+        try:
+            resume, message = work.send, (yield request)
+        except BaseException as error:
+            resume, message = work.throw, error

@@ -22,6 +22,7 @@ from streamrt._runtime import tap, waiting
 from streamrt._runtime.ambient import StreamGuard
 from streamrt._runtime.device import Device
 from streamrt._runtime.event import Event
+from streamrt._runtime.loops import Flag
 from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
 from streamrt._support.containers import Tree
@@ -29,27 +30,29 @@ from streamrt._support.threads import Workers
 from streamrt._support.user_code import user_code
 from streamrt.pipeline._arrays import download, finished, fits_a_device
 from streamrt.pipeline._batches import Owned, own_results, split_batch
-from streamrt.pipeline._context import traced_as
+from streamrt.pipeline._bell import Bell
+from streamrt.pipeline._context import traced_as, within
+from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._item import Item, Verdict
 from streamrt.pipeline._job import Job, Turn
 from streamrt.pipeline._launches import Launches
-from streamrt.pipeline._loop import Bell, Flag, within
 from streamrt.pipeline._stage import MAX_WORKERS
 from streamrt.pipeline._state import State
-from streamrt.pipeline._station import Station, Worker
+from streamrt.pipeline._station import Station
 from streamrt.pipeline._tasks import is_fault
+from streamrt.pipeline._worker import StageWorker
 
 _setups = Workers("setup", MAX_WORKERS)
 """Plain setups, and searches of states. One that never returns keeps its thread."""
 
 
-class Replica(Worker):
+class Replica(StageWorker):
     """A stage on one device."""
 
     depth = 2
 
-    def __init__(self, station: Station, device: Device) -> None:
-        super().__init__(station)
+    def __init__(self, flow: Flow, station: Station, device: Device) -> None:
+        super().__init__(flow, station)
         self._device = device
         self._inbox: deque[list[Item]] = deque()
         self._arrival = Bell(self.flow.loop)

@@ -2,6 +2,8 @@
 
 from streamrt._model.errors import StreamrtError, summary
 
+NOT_RUNNING = "the pipeline is not running; use it inside `async with pipe`"
+
 
 class StageError(StreamrtError):
     """A stage failed on one item, or in its setup if `item` is None. `__cause__` says why."""

@@ -13,9 +13,10 @@ from time import perf_counter
 
 import anyio
 
+from streamrt._runtime.loops import Loop
+from streamrt.pipeline._bell import Bell
 from streamrt.pipeline._errors import PipelineClosedError, StageError
 from streamrt.pipeline._item import Item
-from streamrt.pipeline._loop import Bell, Loop
 from streamrt.pipeline._stage import Stage
 from streamrt.pipeline._station import Station, Worker
 from streamrt.pipeline._statistics import SAMPLES, Latency, Statistics
@@ -27,7 +28,7 @@ class Flow:
 
     def __init__(self, stages: Sequence[Stage], capacity: int) -> None:
         self.loop = Loop()
-        self.tasks = Tasks(self.loop)
+        self.tasks = Tasks(self.loop.adapter)
         self.lock = threading.RLock()
         self.setting_up = anyio.Lock()
         """Device stages take turns at plain setups, which seed and patch what is global."""
@@ -37,7 +38,15 @@ class Flow:
         """Rings at each step of starting and of coming to rest."""
         self.on_close: dict[Callable[[], None], None] = {}
         self.stations = [
-            Station(self, stage, name, capacity)
+            Station(
+                stage,
+                name,
+                capacity,
+                loop=self.loop,
+                lock=self.lock,
+                let_go=self.advance,
+                on_release=self._note_release,
+            )
             for stage, name in zip(stages, _distinct_names(stages), strict=True)
         ]
         for station, following in pairwise(self.stations):
@@ -98,6 +107,10 @@ class Flow:
                     item.error = StageError(station.name, item.number, cause)
                     self._end(item)
 
+    def _note_release(self) -> None:
+        if self.resting:
+            self.loop.soon(self.changed.ring)
+
     def _end(self, item: Item) -> None:
         item.over = True
         if item.launches:
@@ -125,7 +138,14 @@ class Flow:
     # For the pipeline and its maps, on the loop.
 
     async def start(self) -> None:
-        """Set every worker up, or raise for the first that failed."""
+        """Set every worker up, or shut down and raise for the first that failed."""
+        try:
+            await self._set_up()
+        except BaseException:
+            await self.shut_down()
+            raise
+
+    async def _set_up(self) -> None:
         self.tasks.open(self._start_workers, self._outlast_workers)
         expected = len(self.workers)
         while True:
@@ -260,6 +280,16 @@ class Flow:
             item.stop_loops()
             item.deliver(item)
         self.changed.ring()
+
+    async def shut_down(self) -> None:
+        """Abort, wait for the tasks and the workers to end, and raise what escaped from a task."""
+        # All that matters happens before the first await, since asyncio can cancel through shields.
+        self.abort()
+        if not self.tasks.done.is_set():
+            with anyio.CancelScope(shield=True):
+                await self.tasks.done.wait()
+        if self.tasks.crash:
+            raise self.tasks.crash
 
     def statistics(self) -> Statistics:
         """Return a snapshot."""

@@ -19,18 +19,20 @@ from streamrt._support.user_code import user_code
 from streamrt.pipeline._arrays import finished, on_host
 from streamrt.pipeline._batches import own_results, split_batch
 from streamrt.pipeline._context import traced_as
+from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._item import Item
 from streamrt.pipeline._launches import Launches
 from streamrt.pipeline._stage import ASYNC_ON_HOST
 from streamrt.pipeline._state import State
-from streamrt.pipeline._station import Station, Worker
+from streamrt.pipeline._station import Station
+from streamrt.pipeline._worker import StageWorker
 
 
-class ThreadedWorker(Worker):
+class ThreadedWorker(StageWorker):
     """A worker that takes its batches on a thread of its own, until it finds None."""
 
-    def __init__(self, station: Station) -> None:
-        super().__init__(station)
+    def __init__(self, flow: Flow, station: Station) -> None:
+        super().__init__(flow, station)
         self._inbox: SimpleQueue[list[Item] | None] = SimpleQueue()
         self._marks: Stream | None = None
         self._exited = self.flow.loop.flag()
@@ -83,8 +85,8 @@ class ThreadedWorker(Worker):
 class HostWorker(ThreadedWorker):
     """One thread of a host stage."""
 
-    def __init__(self, station: Station) -> None:
-        super().__init__(station)
+    def __init__(self, flow: Flow, station: Station) -> None:
+        super().__init__(flow, station)
         self._state = State()
 
     async def stopped(self) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from streamrt._ops.parcel import Lent
 from streamrt._runtime.event import Event
+from streamrt._runtime.loops import Flag
 from streamrt.pipeline._launches import Launches
-from streamrt.pipeline._loop import Flag
 
 
 class Verdict:

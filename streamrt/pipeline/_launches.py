@@ -1,12 +1,16 @@
 """The device loops that a stage's function leaves running, which must not outlast their items."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from streamrt._control.handle import Handle, on_loop_launch
 
-if TYPE_CHECKING:
-    from streamrt.pipeline._item import Item
+
+class Owner(Protocol):
+    """An item, as far as its loops are concerned."""
+
+    over: bool
+    launches: tuple["Launches", ...]
 
 
 class Launches:
@@ -18,11 +22,11 @@ class Launches:
 
     __slots__ = ("_handles", "_items", "_mates", "_on_stop", "_open")
 
-    def __init__(self, items: Sequence["Item"], on_stop: Callable[[], None]) -> None:
+    def __init__(self, items: Sequence[Owner], on_stop: Callable[[], None]) -> None:
         self._items = items
         self._on_stop = on_stop
         self._handles: list[Handle[Any]] = []
-        self._mates: tuple[Item, ...] = ()
+        self._mates: tuple[Owner, ...] = ()
         """The items that a later stage has put in one batch with these."""
         self._open = True
 

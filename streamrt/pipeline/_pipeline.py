@@ -9,11 +9,10 @@ import anyio
 from streamrt._ops.parcel import Lent, Parcel
 from streamrt._runtime.ambient import refuse_in_capture
 from streamrt._support.containers import ATOMS
-from streamrt.pipeline._device import Replica
-from streamrt.pipeline._errors import PipelineClosedError
+from streamrt.pipeline._errors import NOT_RUNNING, PipelineClosedError
 from streamrt.pipeline._flow import Flow
-from streamrt.pipeline._host import HostWorker
 from streamrt.pipeline._item import Item
+from streamrt.pipeline._local import add_local_workers
 from streamrt.pipeline._remote import RemoteWorker
 from streamrt.pipeline._results import Results
 from streamrt.pipeline._stage import Stage, count
@@ -55,12 +54,8 @@ class Pipeline:
             raise ValueError("this pipeline is already running; share it, and enter it only once")
         self._flow = flow = Flow(self._stages, self._capacity)
         self._numbers = itertools.count()
-        _hire(flow)
-        try:
-            await flow.start()
-        except BaseException:
-            await _shut_down(flow)
-            raise
+        _add_workers(flow)
+        await flow.start()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
@@ -70,14 +65,12 @@ class Pipeline:
             if kind is None:
                 await flow.drain()
         finally:
-            await _shut_down(flow)
+            await flow.shut_down()
 
     def _running(self) -> Flow:
         flow = self._flow
         if not flow or flow.closing:
-            raise PipelineClosedError(
-                "the pipeline is not running; use it inside `async with pipe`"
-            )
+            raise PipelineClosedError(NOT_RUNNING)
         if not flow.loop.is_here():
             raise ValueError("a pipeline belongs to the event loop that entered it")
         return flow
@@ -131,33 +124,19 @@ class Pipeline:
         return f"<streamrt.Pipeline {' -> '.join(stage.name for stage in self._stages)}>"
 
 
-async def _shut_down(flow: Flow) -> None:
-    # All that matters happens before the first await, since asyncio can cancel through shields.
-    flow.abort()
-    if not flow.tasks.done.is_set():
-        with anyio.CancelScope(shield=True):
-            await flow.tasks.done.wait()
-    if flow.tasks.crash:
-        raise flow.tasks.crash
-
-
 def _appetite(stage: Stage) -> int:
     """Return how many items give each of a stage's workers one batch to run and one to follow."""
     return 2 * stage.replicas * (stage.batch or 1)
 
 
-def _hire(flow: Flow) -> None:
+def _add_workers(flow: Flow) -> None:
     """Give every station its workers."""
     after_actors = False
     for station in flow.stations:
         stage = station.stage
         if stage.cluster:
             for _ in range(stage.cluster.replicas):
-                RemoteWorker(station, stage.cluster, after_actors)
-        elif stage.devices:
-            for device in stage.devices:
-                Replica(station, device)
+                RemoteWorker(flow, station, stage.cluster, after_actors)
         else:
-            for _ in range(stage.workers):
-                HostWorker(station)
+            add_local_workers(flow, station)
         after_actors = stage.cluster is not None

@@ -14,6 +14,7 @@ from streamrt._support import log
 from streamrt._support.containers import ATOMS
 from streamrt.pipeline._arrays import on_host, writable
 from streamrt.pipeline._errors import PipelineClosedError
+from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._host import ThreadedWorker
 from streamrt.pipeline._item import Item
 from streamrt.pipeline._server import Server
@@ -32,8 +33,8 @@ class RemoteWorker(ThreadedWorker):
 
     depth = 2  # the cluster moves the second batch's data while the first runs
 
-    def __init__(self, station: Station, cluster: Cluster, relayed_to: bool) -> None:
-        super().__init__(station)
+    def __init__(self, flow: Flow, station: Station, cluster: Cluster, relayed_to: bool) -> None:
+        super().__init__(flow, station)
         self._cluster = cluster
         self._origin = "actors" if relayed_to else "host"
         self._relays = bool(station.next and station.next.stage.cluster)

@@ -12,10 +12,10 @@ import numpy as np
 from streamrt._model.site import caller, on_behalf_of
 from streamrt._ops.parcel import Lent, Parcel
 from streamrt._support.containers import ATOMS
+from streamrt.pipeline._bell import Bell
 from streamrt.pipeline._errors import PipelineClosedError, StageError
 from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._item import Item
-from streamrt.pipeline._loop import Bell
 from streamrt.pipeline._tasks import is_fault
 
 _BURST = 64

@@ -14,8 +14,10 @@ from streamrt._model.site import Site, on_behalf_of
 from streamrt._runtime.tensor import Tensor
 from streamrt._support.containers import Tree
 from streamrt.pipeline._arrays import download, writable
-from streamrt.pipeline._errors import StageError
+from streamrt.pipeline._errors import NOT_RUNNING, PipelineClosedError, StageError
+from streamrt.pipeline._flow import Flow
 from streamrt.pipeline._item import Item
+from streamrt.pipeline._local import add_local_workers
 from streamrt.pipeline._stage import Stage
 
 
@@ -41,18 +43,15 @@ class Server:
         batch: int | None,
         site: Site,
     ) -> None:
-        from streamrt.pipeline._pipeline import Pipeline
-
         # The driver forms the batches, so here one waits until it is flushed.
         wait = float(sys.maxsize if batch else 0)
         stage = Stage(fn, on=device, name=name, setup=setup, batch=batch, max_wait=wait)
         stage._site = self._site = site
-        self._pipe = Pipeline(stage, max_in_flight=batch or 1)
         self._restarts = 0
         self._open = ExitStack()
         self._portal = self._open.enter_context(start_blocking_portal())
         try:
-            self._open.enter_context(self._portal.wrap_async_context_manager(self._pipe))
+            self._flow = self._portal.call(_start, stage)
         except StageError as error:
             self._open.close()
             raise _cause(error) from None
@@ -62,7 +61,9 @@ class Server:
         return self._portal.call(self._serve, labels, list(map(writable, values)))
 
     async def _serve(self, labels: dict[str, Any], values: list[Any]) -> list[Any]:
-        start, flow = perf_counter(), self._pipe._running()
+        start, flow = perf_counter(), self._flow
+        if flow.closing:
+            raise PipelineClosedError(NOT_RUNNING)
         on_behalf_of.set(self._site)
         numbers = labels["item"] if isinstance(labels["item"], list) else [labels["item"]]
         with bound_contextvars(**labels):
@@ -79,6 +80,14 @@ class Server:
                     failures[index] = _cause(error)
         before, self._restarts = self._restarts, flow.stations[0].meter.restarts
         return [Report(perf_counter() - start, failures, self._restarts - before), *results]
+
+
+async def _start(stage: Stage) -> Flow:
+    """Return a running flow with room for one batch. It ends with its event loop."""
+    flow = Flow([stage], stage.batch or 1)
+    add_local_workers(flow, flow.stations[0])
+    await flow.start()
+    return flow
 
 
 def _cause(error: StageError) -> Exception:

@@ -3,49 +3,30 @@
 import math
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from contextvars import Context
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import anyio
-from structlog.contextvars import bind_contextvars
 
-from streamrt._model.site import on_behalf_of
-from streamrt._runtime.failure import Failure
-from streamrt._runtime.stream import Stream
-from streamrt._support import log
-from streamrt.pipeline._context import labelled, traced_as
+from streamrt._runtime.loops import Loop
+from streamrt.pipeline._bell import Bell
 from streamrt.pipeline._item import Item
-from streamrt.pipeline._loop import Bell
 from streamrt.pipeline._stage import Stage
-from streamrt.pipeline._state import State
 from streamrt.pipeline._statistics import Meter
-
-if TYPE_CHECKING:
-    from streamrt.pipeline._flow import Flow
 
 _load = attrgetter("load")
 
 
 class Worker(ABC):
-    """A thread, a replica on a device, or an actor.
-
-    It reports once to `Flow.started`. It passes every item that it is given to `Flow.advance`,
-    whatever became of it, and calls `Station.release` once for each batch.
-    """
+    """Whatever takes batches from a station."""
 
     depth = 1
     """How many batches it can hold at once."""
 
     def __init__(self, station: "Station") -> None:
         self.station = station
-        self.flow = station.flow
-        self.stage = station.stage
-        self.label = station.name
-        """The worker's name in traces."""
-        if self.stage.replicas > 1:
-            self.label += f".{len(station.workers)}"
         self.load = 0
         self.available = False
         self.call_began = math.inf
@@ -53,38 +34,9 @@ class Worker(ABC):
         station.meter.replicas += 1
         station.meter.idle += 1
 
-    def enter_stage(self) -> None:
-        """Put what this task or thread does down to the stage, in logs, errors and traces."""
-        bind_contextvars(stage=self.station.name)
-        on_behalf_of.set(self.stage._site)
-
-    def context_for(self, items: list[Item]) -> Context:
-        """Return the context variables for a call on some items."""
-        context = labelled(self.station.name, items, bool(self.stage.batch))
-        context.run(on_behalf_of.set, self.stage._site)
-        return context
-
     def busy_since(self) -> float:
         """Return when its unfinished call began to take its time, or infinity."""
         return self.call_began
-
-    def restart_for(self, failure: Failure | None, state: State) -> None:
-        """If a failure has spoiled a state, drop the state so that it is set up again."""
-        if failure:
-            log.warning("a replica's state is spoiled", replica=self.label, why=str(failure))
-            state.args = []
-            with self.flow.lock:
-                self.station.meter.restarts += 1
-
-    def warn_of_failed_restart(self, error: BaseException) -> None:
-        """Log the failure of a setup that no item was waiting for. The next batch tries again."""
-        log.warning("a replica could not be set up again", replica=self.label, exc_info=error)
-
-    def mark(self, items: list[Item], stream: Stream) -> None:
-        """In a call's context, record an event for each item, by which a slice finds the call."""
-        for item in items:
-            with traced_as(item, bool(self.stage.batch)):
-                stream.record()
 
     @abstractmethod
     def start(self) -> None:
@@ -102,10 +54,27 @@ class Worker(ABC):
 
 
 class Station:
-    """One stage of a running pipeline. Its state is under the flow's lock."""
+    """One stage of a running pipeline. Its state is under a lock that all stations share.
 
-    def __init__(self, flow: "Flow", stage: Stage, name: str, capacity: int) -> None:
-        self.flow = flow
+    Under that lock it calls `let_go` with an item that came back over, and `on_release` whenever
+    a worker is through with a batch.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        name: str,
+        capacity: int,
+        *,
+        loop: Loop,
+        lock: AbstractContextManager[object],
+        let_go: Callable[[Item], None],
+        on_release: Callable[[], None],
+    ) -> None:
+        self._loop = loop
+        self._lock = lock
+        self._let_go = let_go
+        self._on_release = on_release
         self.stage = stage
         self.name = name
         self.next: Station | None = None
@@ -121,7 +90,7 @@ class Station:
         self._overdue = 0.0
         """Items that arrived by this time have waited `max_wait`."""
         self._alarm: float | None = None
-        self._alarm_set = Bell(flow.loop)
+        self._alarm_set = Bell(loop)
 
     def put(self, item: Item) -> None:
         """Queue an item."""
@@ -133,10 +102,10 @@ class Station:
 
     def put_back(self, items: list[Item]) -> None:
         """Return items that a worker could not finish to their old places in the queue."""
-        with self.flow.lock:
+        with self._lock:
             for item in items:
                 if item.over:
-                    self.flow.advance(item)
+                    self._let_go(item)
                 else:
                     self.queue[item] = None
             self.queue = OrderedDict.fromkeys(sorted(self.queue, key=attrgetter("arrived")))
@@ -168,7 +137,7 @@ class Station:
             return True
         if self._alarm is None:
             self._alarm = oldest
-            self.flow.loop.soon(self._alarm_set.ring)
+            self._loop.soon(self._alarm_set.ring)
         return False
 
     async def keep_time(self) -> None:
@@ -177,13 +146,13 @@ class Station:
             while (oldest := self._alarm) is None:
                 await self._alarm_set.wait()
             await anyio.sleep(max(0, oldest + self.stage.max_wait - perf_counter()))
-            with self.flow.lock:
+            with self._lock:
                 self._overdue, self._alarm = oldest, None
                 self.dispatch()
 
     def release(self, worker: Worker, seconds: float | None = None, completed: int = 0) -> None:
         """Note that a worker is through with a batch. `seconds` is None if it made no call."""
-        with self.flow.lock:
+        with self._lock:
             if seconds is not None:
                 self.meter.note_call(seconds, completed)
             worker.load -= 1
@@ -193,12 +162,11 @@ class Station:
             if worker.available:
                 self._free[worker] = None
                 self.dispatch()
-            if self.flow.resting:
-                self.flow.loop.soon(self.flow.changed.ring)
+            self._on_release()
 
     def offer(self, worker: Worker) -> None:
         """Start giving batches to a worker."""
-        with self.flow.lock:
+        with self._lock:
             worker.available = True
             if worker.load < worker.depth:
                 self._free[worker] = None
@@ -206,11 +174,11 @@ class Station:
 
     def withdraw(self, worker: Worker) -> None:
         """Stop giving batches to a worker."""
-        with self.flow.lock:
+        with self._lock:
             worker.available = False
             self._free.pop(worker, None)
 
     def note_route(self, origin: str, destination: str, route: str) -> None:
         """Record how data came to this stage."""
-        with self.flow.lock:
+        with self._lock:
             self.meter.routes[origin, destination] = route

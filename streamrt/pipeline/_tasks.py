@@ -6,28 +6,29 @@ another, and in a notebook the task that entered has long ended.
 
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
-from streamrt.pipeline._loop import Loop
+from streamrt._runtime.loops import Adapter
 
 
 class Tasks:
     """Runs tasks from `open` until `cancel`, or until one of them or the event loop breaks down."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
         self._scope = anyio.CancelScope()
         self._group: TaskGroup | None = None
-        self.done = loop.flag()
+        self.done = adapter.flag()
         self.crash: BaseException | None = None
         """What escaped from a task."""
 
     def open(self, begin: Callable[[], None], end: Callable[[], Awaitable[None]]) -> None:
         """Soon call `begin`, which may start tasks. Await `end` once they have all ended."""
-        self._loop.spawn(self._main, begin, end)
+        self._adapter.spawn(partial(self._main, begin, end), "streamrt pipeline")
 
     def start(self, function: Callable[..., Any], *args: object, name: str | None = None) -> None:
         """Start a task."""
@@ -47,7 +48,7 @@ class Tasks:
         except BaseExceptionGroup as errors:
             interrupts, others = errors.split(KeyboardInterrupt)
             if interrupts:  # Ctrl-C happened to land in a stage, and is meant for the main task
-                self._loop.interrupt_main_task()
+                self._adapter.interrupt_main_task()
             self.crash = others and others.exceptions[0]
         finally:
             try:
