@@ -292,6 +292,7 @@ def test_handles_are_set_only_before_their_node_or_last_in_its_body(rig, monkeyp
         return node, body
 
     monkeypatch.setattr(rig.processor.graphs, "_idle", [])
+    monkeypatch.setattr(rig.processor.trial, "_passed", None)  # so that its graph is seen too
     monkeypatch.setattr(graphs.Executable, "_new_handle", note_handle)
     monkeypatch.setattr(graphs.Executable, "_add_kernel", note_kernel)
     monkeypatch.setattr(graphs.Executable, "_add_conditional", note_conditional)

@@ -43,8 +43,8 @@ class CudaProcessor:
         self.consumers = Consumers(context, self.events, poller)
         self.graphs = Graphs(context, self.modules, self.pool, self.pinned)
         self.runs: set[CudaRun] = set()
-        trial = Trial(context, self.modules, self.pinned, self.graphs)
-        runner = Runner(context, poller, self.graphs, trial, self.runs)
+        self.trial = Trial(context, self.modules, self.pinned, self.graphs)
+        runner = Runner(context, poller, self.graphs, self.trial, self.runs)
         self._for_queues = QueueResources(
             context, poller, Streams(), self.events, self.pool, runner
         )
