@@ -72,7 +72,7 @@ class _Space:
             if not self._held.overlapping(stain):
                 self.stains.remove(stain)
         owners, allocation.owner = [allocation.owner], None
-        allocation.whole = allocation.views = None
+        allocation.whole = allocation.views = allocation.prefixes = None
         releaser.add(owners, allocation.size)
 
 

@@ -46,6 +46,21 @@ class Extent:
             return True
         return _interleave(self.layout, other.layout, other.address - self.address)
 
+    def beyond(self, prefix: "Extent") -> "Extent | None":
+        """Return what this adds to a prefix of itself along one axis, or None if it is not one."""
+        mine, theirs = self.layout, prefix.layout
+        if (self.address, mine.dtype, mine.strides) != (
+            prefix.address,
+            theirs.dtype,
+            theirs.strides,
+        ):
+            return None
+        axes = [axis for axis, count in enumerate(mine.shape) if count != theirs.shape[axis]]
+        if len(axes) != 1 or mine.shape[axes[0]] < theirs.shape[axes[0]]:
+            return None
+        offset, rest = mine.index((*[slice(None)] * axes[0], slice(theirs.shape[axes[0]], None)))
+        return Extent(self.address + offset, rest)
+
     def ranges(self) -> tuple[int, list[tuple[int, int]]]:
         """Return the length of each unbroken range, and the strides and counts that repeat it."""
         layout = self.layout

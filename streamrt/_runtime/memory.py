@@ -120,6 +120,7 @@ class Pool:
         for region in allocation.atlas or ():
             region.last_call = None
         whole.last_call = allocation.whole = allocation.atlas = allocation.views = None
+        allocation.prefixes = None
         if allocation.size and not self._device._lost:
             self._retire(whole.address, allocation.size, users)
 

@@ -27,6 +27,7 @@ _MAX_ACCESSES = 64
 _MAX_VIEWS = 16384
 
 _MANY_NEIGHBOURS = 16
+_MAX_PREFIXES = 4096
 
 
 def observe(line: "Line", position: int, by_program: bool = True) -> None:
@@ -100,7 +101,7 @@ def missing_waits(line: "Line", command: "Command") -> list["Stamp"]:
     for region, writing in _accesses(command):
         if (region.may_write if writing else region.may_read) is line:
             continue
-        for stamp in _conflicts(_rivals(line, region), writing):
+        for stamp in _conflicts(_rivals(line, region, writing), writing):
             if _plainly_ordered(line, stamp):
                 continue
             # A download whose wait was cancelled is not the program's to order.
@@ -115,7 +116,7 @@ def claim(line: "Line", region: Region, writing: bool) -> bool:
     """Let a line use a region without checks from now on, if nothing stands in the way."""
     if spoiler(region) or _untidy(region.allocation):
         return False
-    neighbours = _rivals(line, region)
+    neighbours = _rivals(line, region, writing)
     conflicts = () if line.ordering == "manual" else _conflicts(neighbours, writing)
     if not all(_plainly_ordered(line, stamp) for stamp in conflicts):
         return False
@@ -130,7 +131,7 @@ def commit(stamp: "Stamp", command: "Command") -> None:
         if (region.may_write if writing else region.may_read) is not line:
             if _untidy(region.allocation):
                 _forget_old_views(region.allocation)
-            neighbours = _rivals(line, region)
+            neighbours = _rivals(line, region, writing)
             if writing:
                 _supersede(line, region, neighbours)
             _grant(line, region, writing, neighbours)
@@ -139,10 +140,46 @@ def commit(stamp: "Stamp", command: "Command") -> None:
         (region.writes if writing else region.reads)[line] = stamp
 
 
-def _rivals(line: "Line", region: Region) -> list[Region]:
+def _rivals(line: "Line", region: Region, writing: bool) -> list[Region]:
     """Return the regions whose history a line has to look at before it touches a region."""
     atlas = region.allocation.atlas
-    return [] if atlas is not None and atlas.claimant is line else region.neighbours()
+    if atlas is not None:
+        if atlas.claimant is line:
+            return []
+        if not writing and (prefix := _prefix(line, region)) and (rest := region.beyond(prefix)):
+            return atlas.overlapping(rest)
+    return region.neighbours()
+
+
+def _prefix(line: "Line", region: Region) -> Region | None:
+    """Return a view with the same origin that a line has read, and that nobody has written since.
+
+    A reader of a growing prefix, as of a cache that another stream appends to, then looks only at
+    what has been added.
+    """
+    prefixes = region.allocation.prefixes
+    found = prefixes and prefixes.get((line.born, region.address, region.layout.strides))
+    return found[0] if found and found[0].version == found[1] else None
+
+
+def _note_prefix(line: "Line", region: Region, crowded: bool) -> None:
+    """Let a read take the place of that of its prefix: whoever waits for that waits for this."""
+    allocation, prefix = region.allocation, _prefix(line, region)
+    grown = prefix is not None and region.beyond(prefix) is not None
+    if prefix and grown and line in prefix.reads:
+        region.reads.setdefault(line, prefix.reads[line])  # until the command has its own stamp
+        del prefix.reads[line]
+        if not (prefix.reads or prefix.writes):
+            prefix.delist()
+        elif prefix.may_read is line:
+            prefix.may_read = prefix.may_write = None
+    if grown or crowded:
+        if allocation.prefixes is None or len(allocation.prefixes) >= _MAX_PREFIXES:
+            allocation.prefixes = {}
+        allocation.prefixes[line.born, region.address, region.layout.strides] = (
+            region,
+            region.version,
+        )
 
 
 def _accesses(command: "Command") -> Iterator[tuple[Region, bool]]:
@@ -208,8 +245,10 @@ def _grant(line: "Line", region: Region, writing: bool, neighbours: Sequence[Reg
     for neighbour in neighbours:
         if neighbour.may_write is not line:
             neighbour.may_write = None
-        if writing and neighbour.may_read is not line:
-            neighbour.may_read = None
+        if writing:
+            neighbour.version += 1
+            if neighbour.may_read is not line:
+                neighbour.may_read = None
     _thin(region.writes if writing else region.reads)
     region.enlist()
     region.may_read = line
@@ -220,6 +259,8 @@ def _grant(line: "Line", region: Region, writing: bool, neighbours: Sequence[Reg
         atlas.claimant = None
         if len(neighbours) >= max(_MANY_NEIGHBOURS, len(atlas) // 4):
             _claim_all(line, atlas)
+    if not writing and (region.allocation.prefixes or len(neighbours) >= _MANY_NEIGHBOURS):
+        _note_prefix(line, region, crowded=len(neighbours) >= _MANY_NEIGHBOURS)
 
 
 def _claim_all(line: "Line", atlas: Atlas[Region]) -> None:
@@ -227,6 +268,7 @@ def _claim_all(line: "Line", atlas: Atlas[Region]) -> None:
     views = list(atlas)
     if all(_plainly_ordered(line, stamp) for stamp in _conflicts(views, writing=True)):
         for view in views:
+            view.version += 1
             if view.may_read is not line:
                 view.may_read = view.may_write = None
         atlas.claimant = line

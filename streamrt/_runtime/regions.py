@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from streamrt._model.atlas import Atlas
 from streamrt._model.extent import Extent
-from streamrt._model.layout import Layout
+from streamrt._model.layout import Layout, Shape
 
 if TYPE_CHECKING:
     from streamrt._runtime.device import Device
@@ -20,7 +20,9 @@ class Region(Extent):
     spoiled, and nothing that overlaps it is in conflict. They make the usual case one comparison.
     """
 
-    __slots__ = ("allocation", "device", "last_call", "may_read", "may_write", "reads", "writes")
+    __slots__ = (
+        "allocation", "device", "last_call", "may_read", "may_write", "reads", "version", "writes",
+    )  # fmt: skip
 
     def __init__(self, allocation: "Allocation", address: int, layout: Layout) -> None:
         # Extent.__init__ is spelled out, since every operator without out= comes through here.
@@ -34,6 +36,8 @@ class Region(Extent):
         self.writes: dict[Line, Stamp] = {}
         self.may_read: Line | None = None
         self.may_write: Line | None = None
+        self.version = 0
+        """Rises whenever a line may have come to write some of it since it was last read."""
         self.last_call: tuple[str, list[Region], Plan, list[int]] | None = None
         """The operator, inputs, plan and words that last had this region as `out`."""
 
@@ -73,6 +77,7 @@ class Region(Extent):
         """Forget a region that has no history left. Its next use lists it again."""
         allocation = self.allocation
         self.may_read = self.may_write = self.last_call = None
+        self.version += 1
         if allocation.atlas is not None and self in allocation.atlas:
             allocation.atlas.remove(self)
             if allocation.views:
@@ -93,7 +98,8 @@ class Allocation:
     """
 
     __slots__ = (
-        "atlas", "device", "keeper", "leases", "size", "stains", "tidy_at", "views", "whole",
+        "atlas", "device", "keeper", "leases", "prefixes", "size", "stains", "tidy_at", "views",
+        "whole",
     )  # fmt: skip
 
     def __init__(self, device: "Device", keeper: Keeper, size: int) -> None:
@@ -105,5 +111,7 @@ class Allocation:
         """The region it was made for, until the last lease has ended."""
         self.atlas: Atlas[Region] | None = None
         self.views: dict[tuple[int, Layout], Region] | None = None
+        self.prefixes: dict[tuple[int, int, Shape], tuple[Region, int]] | None = None
+        """By line number, address and strides, the last view read among many, and its version."""
         self.tidy_at = 64
         self.stains: Atlas[Stain] | None = None
