@@ -176,10 +176,8 @@ def _note_prefix(line: "Line", region: Region, crowded: bool) -> None:
     if grown or crowded:
         if allocation.prefixes is None or len(allocation.prefixes) >= _MAX_PREFIXES:
             allocation.prefixes = {}
-        allocation.prefixes[line.born, region.address, region.layout.strides] = (
-            region,
-            region.version,
-        )
+        key = line.born, region.address, region.layout.strides
+        allocation.prefixes[key] = region, region.version
 
 
 def _accesses(command: "Command") -> Iterator[tuple[Region, bool]]:

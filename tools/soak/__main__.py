@@ -1,6 +1,7 @@
 """Runs bursts for a time, and watches what the process holds."""
 
 import argparse
+import ctypes
 import faulthandler
 import gc
 import logging
@@ -22,6 +23,12 @@ async def gauges(devices: list[srt.Device]) -> dict[str, float]:
     gc.collect()
     await eventually(lambda: not any(device.status().pending for device in devices))
     await trio.sleep(0.2)
+    # The caches have limits, which a run of minutes is still nearing, and the allocator keeps what
+    # each thread has freed. Neither is a leak, and both would hide one.
+    for device in devices:
+        device._plans.clear()
+        device._pool.cache.release(keep=0)
+    ctypes.CDLL(None).malloc_trim(0)
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "resident MiB": pages * os.sysconf("SC_PAGE_SIZE") / 2**20,
