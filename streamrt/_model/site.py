@@ -4,7 +4,7 @@ import contextlib
 import sys
 from contextvars import ContextVar
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TypeAlias
 
 Site: TypeAlias = tuple[CodeType, int]
@@ -27,9 +27,14 @@ def caller(fallback: Site | None = None) -> Site:
     while frame.f_code.co_filename.startswith(OURS) and frame.f_back:
         frame = frame.f_back
     fallback = fallback or on_behalf_of.get()
-    if fallback and frame.f_globals.get("__name__", "").partition(".")[0] in _SCHEDULERS:
+    if fallback and is_scheduler(frame):
         return fallback
     return frame.f_code, frame.f_lasti
+
+
+def is_scheduler(frame: FrameType) -> bool:
+    """Whether a frame is an event loop's or a thread's own."""
+    return frame.f_globals.get("__name__", "").partition(".")[0] in _SCHEDULERS
 
 
 def describe(site: Site) -> str:

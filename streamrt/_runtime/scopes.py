@@ -18,7 +18,7 @@ from contextvars import Context, ContextVar, copy_context
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from streamrt._model.site import OURS
+from streamrt._model.site import OURS, is_scheduler
 from streamrt._runtime.device import Device
 from streamrt._runtime.line import Line
 from streamrt._runtime.submit import Recorder
@@ -125,7 +125,8 @@ def _generator_frame(frame: FrameType | None) -> FrameType | None:
         code, below = frame.f_code, frame.f_back
         driven = code.co_flags & _GENERATOR and below and below.f_code.co_filename == OURS[1]
         if not (driven or code.co_filename.startswith(OURS)):
-            return frame if code.co_flags & _GENERATOR else None
+            # Trio's own loop is a generator, which is on the stack of every task.
+            return frame if code.co_flags & _GENERATOR and not is_scheduler(frame) else None
         frame = below
     return None
 

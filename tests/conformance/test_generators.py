@@ -7,6 +7,7 @@ import copy
 import threading
 
 import pytest
+import trio
 
 import streamrt as srt
 from streamrt._runtime import scopes
@@ -172,3 +173,10 @@ def test_a_generator_keeps_its_own_blocks_however_it_is_resumed(device, peer, ru
         assert (srt.current_device(), scopes._held) == (device, {})
 
     run(main)
+
+
+async def test_a_block_entered_at_the_root_of_a_task_is_that_tasks_alone(device, peer):
+    async with contextlib.AsyncExitStack() as stack:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stack.enter_async_context, srt.Stream(peer))
+        assert srt.current_device() is device
