@@ -2,11 +2,10 @@
 
 import atexit
 import threading
-import time
 from collections import deque
 
 from streamrt._runtime import janitor
-from streamrt._support.threads import Workers
+from streamrt._support.threads import Workers, wait_while
 
 _GRACE = 1.0
 """Seconds that the exit waits for deleters."""
@@ -70,9 +69,7 @@ class _Releaser:
     def stop(self) -> None:
         """The exiting interpreter kills a thread that asks for the GIL, which aborts in C++."""
         self._exiting = True
-        deadline = time.monotonic() + _GRACE
-        while self._at_work and time.monotonic() < deadline:
-            time.sleep(0.001)
+        wait_while(lambda: self._at_work, _GRACE)
 
 
 releaser = _Releaser()

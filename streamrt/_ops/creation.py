@@ -14,7 +14,8 @@ from streamrt._runtime.stream import Stream
 from streamrt._runtime.tensor import Tensor
 
 
-def _layout(shape: ShapeLike, dtype: DTypeLike) -> Layout:
+def new_layout(shape: ShapeLike, dtype: DTypeLike) -> Layout:
+    """Return the layout for a shape and a dtype as users give them."""
     return contiguous(dtypes.resolve(dtype), resolve_shape(shape))
 
 
@@ -28,7 +29,7 @@ def empty(
     shape: ShapeLike, dtype: DTypeLike = float, *, device: DeviceLike | None = None
 ) -> Tensor:
     """Return a tensor whose elements are whatever its memory last held."""
-    return Tensor(*ambient.resolve_device(device)._pool.allocate(_layout(shape, dtype)))
+    return Tensor(*ambient.resolve_device(device)._pool.allocate(new_layout(shape, dtype)))
 
 
 def zeros(
@@ -39,7 +40,7 @@ def zeros(
     stream: Stream | None = None,
 ) -> Tensor:
     """Return a tensor of zeros."""
-    return _filled("zeros", _layout(shape, dtype), 0, _device_for(device, stream), stream)
+    return _filled("zeros", new_layout(shape, dtype), 0, _device_for(device, stream), stream)
 
 
 def full(
@@ -53,7 +54,7 @@ def full(
     """Return a tensor of one value. With no dtype, it has the one that NumPy gives the value."""
     if not isinstance(fill_value, Scalar):
         raise TypeError(f"full: fill_value must be a number, not {type(fill_value).__name__}")
-    layout = _layout(shape, np.asarray(fill_value).dtype if dtype is None else dtype)
+    layout = new_layout(shape, np.asarray(fill_value).dtype if dtype is None else dtype)
     word = dtypes.scalar_bits(fill_value, layout.dtype)
     return _filled("full", layout, word, _device_for(device, stream), stream)
 

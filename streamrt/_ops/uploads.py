@@ -7,10 +7,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from streamrt._model import dtypes
 from streamrt._model.errors import OutOfMemoryError
-from streamrt._model.layout import Layout, ShapeLike, contiguous, resolve_shape
+from streamrt._model.layout import Layout, ShapeLike, contiguous
 from streamrt._model.site import Site, caller
 from streamrt._ops import checks
 from streamrt._ops.builder import Builder
+from streamrt._ops.creation import new_layout
 from streamrt._runtime import ambient, loops, ordering, submit, transfer, waiting
 from streamrt._runtime.device import Device, DeviceLike
 from streamrt._runtime.hostmem import SMALL, Array, is_masked, pinned_array
@@ -23,7 +24,7 @@ from streamrt._support.threads import chores
 
 async def pinned(shape: ShapeLike, dtype: DTypeLike = float) -> Array:
     """Return an uninitialised array that the current device's type copies without staging."""
-    layout = contiguous(dtypes.resolve(dtype), resolve_shape(shape))
+    layout = new_layout(shape, dtype)
     device = await waiting.opened_device(None)
     return await waiting.in_thread(chores, partial(pinned_array, device, layout))
 

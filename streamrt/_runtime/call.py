@@ -60,7 +60,7 @@ class Call(Command):
         await arrays.put_back(job)
 
     def _run(self, job: Job, arrays: Arrays) -> Failure | None:
-        with calling(job, self):
+        with calling(job):
             job.check(self)  # it may have waited long for a thread
             error = self._context.copy().run(_call, job.stamp, self.fn, self.args, arrays)
         arrays.end_loans()

@@ -11,7 +11,6 @@ from streamrt._support.threads import Workers
 from streamrt._support.user_code import user_code
 
 if TYPE_CHECKING:
-    from streamrt._runtime.command import Command
     from streamrt._runtime.job import Job
 
 MAX_CALLS = 256
@@ -36,7 +35,6 @@ class RunningCall(NamedTuple):
     """A function that has started and not returned."""
 
     job: "Job"
-    command: "Command"
     since: float
 
     def is_stuck(self) -> bool:
@@ -48,9 +46,9 @@ _running: dict["Job", RunningCall] = {}
 
 
 @contextmanager
-def calling(job: "Job", command: "Command") -> Iterator[None]:
-    """Count a block, on a caller's thread, as a command's function."""
-    _running[job] = RunningCall(job, command, time.monotonic())
+def calling(job: "Job") -> Iterator[None]:
+    """Count a block, on a caller's thread, as a job's function."""
+    _running[job] = RunningCall(job, time.monotonic())
     try:
         with user_code:
             yield

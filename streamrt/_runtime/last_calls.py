@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 
 from streamrt._runtime.callers import running_calls
@@ -22,24 +22,19 @@ _MOST_NAMED = 20
 _waited = 0.0
 
 
-def _wait_while(condition: Callable[[float], bool]) -> None:
-    """Spend the exit's patience while a condition, given the seconds so far, holds."""
-    global _waited
-    began, before = time.monotonic(), _waited
-    while _waited < PATIENCE and condition(_waited - before):
-        time.sleep(min(0.002 + (_waited - before) / 20, 0.05))
-        _waited = before + time.monotonic() - began
-
-
 def finish(lines: Iterable[Line]) -> None:
     """Wait for the calls that can finish, unless Ctrl-C ended the program. `lines` is read anew."""
-
-    def worth_it(seconds: float) -> bool:
+    global _waited
+    if _was_interrupted():
+        return
+    began, before = time.monotonic(), _waited
+    while _waited < PATIENCE:
+        seconds = _waited - before
         with lock:
-            return any(seconds < _GLANCE or not held for _, held in _calls(lines))
-
-    if not _was_interrupted():
-        _wait_while(worth_it)
+            if not any(seconds < _GLANCE or not held for _, held in _calls(lines)):
+                return
+        time.sleep(min(0.002 + seconds / 20, 0.05))
+        _waited = before + time.monotonic() - began
 
 
 def _was_interrupted() -> bool:

@@ -44,7 +44,6 @@ class Scope:
     """One run of a block. Making it enters it."""
 
     __slots__ = (
-        "__weakref__",
         "_around",
         "_holder",
         "device",

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
@@ -78,6 +79,13 @@ def run_logged(function: Callable[[], object]) -> None:
         log.warning(
             "a helper thread raised", thread=threading.current_thread().name, exc_info=error
         )
+
+
+def wait_while(condition: Callable[[], object], seconds: float) -> None:
+    """Poll until a condition is false or the time is up. The exit gives threads their grace so."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline and condition():
+        time.sleep(0.001)
 
 
 compilers = Workers("compile", 4)

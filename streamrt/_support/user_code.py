@@ -7,9 +7,10 @@ PyTorch, that aborts the process.
 import ctypes
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import TypeVar
+
+from streamrt._support.threads import wait_while
 
 T = TypeVar("T")
 
@@ -42,9 +43,7 @@ class _UserCode:
         """Raise SystemExit in the functions that are running, and give them a moment to leave."""
         for thread in self._threads.copy():
             _raise_in(thread, SystemExit)
-        deadline = time.monotonic() + _GRACE
-        while self._threads and time.monotonic() < deadline:
-            time.sleep(0.002)
+        wait_while(lambda: self._threads, _GRACE)
 
 
 user_code = _UserCode()

@@ -165,7 +165,7 @@ class _TorchCall(Foreign):
 
     def _run(self, job: Job) -> None:
         exports: weakref.WeakSet[Export] = weakref.WeakSet()
-        with calling(job, self):
+        with calling(job):
             if job.abandoned:  # It may have waited long for a thread.
                 return
             waiting.running_call.set(job.stamp)

@@ -46,7 +46,7 @@ class LoweredProgram:
 
     def _scan(self, conditional: Lowerable, written: Atlas[Region]) -> None:
         first, second = conditional.graphs
-        if conditional.is_loop:  # a loop, whose first graph always runs, and before the test
+        if conditional.is_loop:  # its first graph always runs, and before the test
             self._scan_graph(first, written)
             self._need(conditional.condition._region, written)
         else:

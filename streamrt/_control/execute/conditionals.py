@@ -195,9 +195,8 @@ class LoopCommand(Conditional):
         test, body = self.graphs
         while not job.stopping.fired:
             if outcome := await self._on_device(job, rounds):
-                return rounds + outcome.entries[
-                    LoweredProgram.ROOT_BODY
-                ], outcome.ending == "stopped"
+                rounds += outcome.entries[LoweredProgram.ROOT_BODY]
+                return rounds, outcome.ending == "stopped"
             await self._run_graph(job, test)
             if not await self._read_condition(job):
                 return rounds, False

@@ -1,13 +1,12 @@
 """All the GPUs of this process."""
 
-import time
 from collections.abc import Callable, Mapping
 
+from streamrt._support.threads import wait_while
 from streamrt.backends.cuda import cache, compiler, gpus, versions
 from streamrt.backends.cuda.contexts import Contexts
 from streamrt.backends.cuda.poller import Poller
 from streamrt.backends.cuda.processor import CudaProcessor
-from streamrt.backends.cuda.runs import CudaRun
 from streamrt.backends.cuda.streams import ask_for_hardware_queues
 
 _GRACE = 1.0
@@ -62,13 +61,13 @@ class CudaBackend:
         """Stop programs and threads. The driver frees the rest when the process ends."""
         if self._contexts.forked:
             return
-        deadline = time.monotonic() + _GRACE
-        while time.monotonic() < deadline and (runs := self._runs()):
-            for run in runs:
-                run.stop()
-            time.sleep(0.001)
+        wait_while(self._stop_runs, _GRACE)
         self._contexts.close(_GRACE, _COMPILE_GRACE)
         self._poller.stop(_GRACE)
 
-    def _runs(self) -> list[CudaRun]:
-        return [run for processor in self._processors for run in processor.runs.copy()]
+    def _stop_runs(self) -> bool:
+        """Ask the programs that are running to stop, and return whether there were any."""
+        runs = [run for processor in self._processors for run in processor.runs.copy()]
+        for run in runs:
+            run.stop()
+        return bool(runs)
